@@ -221,10 +221,13 @@ class Site:
     """An operation's place in compiled code. Its `id` is valid while the site is alive.
 
     A call's site maps `inputs` to `results`, then a key if `keyed`. A derivative's site maps a
-    key, the call's `witnesses` results, and then its own inputs, to its results.
+    key, the call's `witnesses` results, and then its own inputs, to its results. With `follows_call`
+    it runs once for each key, and so frees the residuals unless the call has other derivatives.
     """
 
-    def __init__(self, op: Op, *, keyed: bool = False, witnesses: int = 0) -> None: ...
+    def __init__(
+        self, op: Op, *, keyed: bool = False, witnesses: int = 0, follows_call: bool = False
+    ) -> None: ...
     @property
     def id(self) -> int: ...
     @staticmethod

@@ -136,6 +136,9 @@ class Linearization:
         """An estimate of the memory held beyond the inputs and outputs."""
         return 0
 
+    def _expect_last_vjp(self) -> None:
+        """Says that one VJP is all that is left to come, so it may free residuals as it goes."""
+
 
 class Calculus:
     """Derivatives of one run that the target can differentiate again.

@@ -109,6 +109,8 @@ pub struct Ledger {
     written: Mutex<Option<Written>>,
     /// Whether every derivative so far found the call's inputs where the call had them.
     inputs_stay_put: Mutex<Option<bool>>,
+    /// Whether there is a derivative other than one that directly follows the call.
+    other_readers: AtomicBool,
     /// For a program that does not name its runs: a number for the latest one, which lasts for as
     /// long as the memory of its first key. So the steps of a long loop are one run.
     unnamed_run: Mutex<(i64, Weak<()>)>,
@@ -159,6 +161,19 @@ impl Ledger {
 
     pub fn fetch(&self, py: Python<'_>, key: Words) -> Option<Py<Node>> {
         lock(&STORE).fetch(Key::from_words(key), self.id()).map(|node| node.clone_ref(py))
+    }
+
+    pub fn remove(&self, key: Words) {
+        let node = lock(&STORE).remove(Key::from_words(key));
+        drop(node);
+    }
+
+    pub fn note_other_reader(&self) {
+        self.other_readers.store(true, Relaxed);
+    }
+
+    pub fn has_other_readers(&self) -> bool {
+        self.other_readers.load(Relaxed)
     }
 
     pub fn ticket(&self, py: Python<'_>, key: Words) -> Option<Py<PyAny>> {

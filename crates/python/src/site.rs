@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 
 use crossgrad_adapter::{Device, Dtype, Spec};
-use crossgrad_tape::{Mask, Recipe};
+use crossgrad_tape::{Mask, Mode, Recipe, Step};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
@@ -35,6 +35,7 @@ struct Lessons {
     draws_random: Option<bool>,
     /// The bytes of the inputs and outputs, and of all residuals, when they were last measured.
     bytes: Option<(usize, usize)>,
+    has_read: bool,
 }
 
 #[pyclass(module = "crossgrad._core", frozen, weakref)]
@@ -44,6 +45,8 @@ pub struct Site {
     op: Py<Op>,
     pub keyed: bool,
     pub witnesses: usize,
+    /// Whether it is a derivative that runs once after each run of its call, in the same program.
+    follows_call: bool,
     /// The source's setting as it was when the program was traced.
     pub disabled_64_bit: Option<String>,
     recipe: Mutex<Recipe>,
@@ -162,6 +165,12 @@ impl Site {
             .filter(|node| self.is_readable(node.get(), saved.addresses, loan));
         crate::trace::residuals(call, node.is_some());
         if let Some(node) = node {
+            if self.is_last_reader() {
+                op.ledger.remove(key);
+                if let [Step::Derive { mode: Mode::Vjp, .. }] = op.recipe.steps[..] {
+                    node.get().linearization(py).call_method0(intern!(py, "_expect_last_vjp"))?;
+                }
+            }
             return evaluate(node);
         }
         let _span = call.span("recompute");
@@ -185,6 +194,14 @@ impl Site {
             }
             outcome.node.map_or(Ok(None), evaluate)
         })
+    }
+
+    /// Whether no other pass will want the residuals that this one reads. The program may also
+    /// return the key, so its first run leaves them, and gives other readers time to show up.
+    fn is_last_reader(&self) -> bool {
+        self.follows_call
+            && std::mem::replace(&mut lock(&self.lessons).has_read, true)
+            && !self.op().ledger.has_other_readers()
     }
 
     /// Whether the node's inputs are still where its residuals expect them.
@@ -277,9 +294,17 @@ impl Site {
 #[pymethods]
 impl Site {
     #[new]
-    #[pyo3(signature = (op, *, keyed=false, witnesses=0))]
-    fn new(op: Bound<'_, Op>, keyed: bool, witnesses: usize) -> PyResult<Bound<'_, Self>> {
+    #[pyo3(signature = (op, *, keyed=false, witnesses=0, follows_call=false))]
+    fn new(
+        op: Bound<'_, Op>,
+        keyed: bool,
+        witnesses: usize,
+        follows_call: bool,
+    ) -> PyResult<Bound<'_, Self>> {
         let py = op.py();
+        if !follows_call && !op.get().recipe.steps.is_empty() {
+            op.get().ledger.note_other_reader();
+        }
         let site = Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             disabled_64_bit: op.get().call.get().source.get().setting_against(py, Dtype::I64)?,
@@ -287,6 +312,7 @@ impl Site {
             op: op.unbind(),
             keyed,
             witnesses,
+            follows_call,
             lessons: Mutex::default(),
             lender: Lender::default(),
         };

@@ -93,11 +93,18 @@ def _require_one_device(op: Op, axes: Any) -> None:
         )
 
 
+def _is_fresh_key(key: Any) -> bool:
+    """Whether a call in this very function or loop body made the key, and nothing has read it."""
+    attributes = getattr(key.owner, "attributes", ())
+    is_ours = "call_target_name" in attributes and attributes["call_target_name"].value == _HANDLER
+    return is_ours and not list(key.uses)
+
+
 def _lower(platform: str, ctx: Any, *operands: Any, op: Op, **layout: Any) -> Any:
     layout.pop("lease", None)
     _require_one_device(op, ctx.module_context.axis_context)
     _register_handler(platform)
-    site = Site(op, **layout)
+    site = Site(op, **layout, follows_call="witnesses" in layout and _is_fresh_key(operands[0]))
     # XLA holds a program's host callbacks until its last pending run ends, and so the site.
     ctx.module_context.add_host_callback(site.run)
     # The side effect keeps XLA from merging two calls, whose random draws would differ.
@@ -130,8 +137,10 @@ def register(call_p: Any, derivative_p: Any) -> None:
     pe.dce_rules[call_p] = _prune_call
     pe.partial_eval_jaxpr_custom_rules[call_p] = _save_call
     for primitive in call_p, derivative_p:
-        mlir.register_lowering(primitive, functools.partial(_lower, "cpu"), "cpu")
-        mlir.register_lowering(primitive, functools.partial(_lower, "cuda"), "cuda")
+        for platform in "cpu", "cuda":
+            # A rule that JAX caches sees only placeholders for its operands.
+            rule = functools.partial(_lower, platform)
+            mlir.register_lowering(primitive, rule, platform, cacheable=False)
     # JAX's cache of abstract results would otherwise keep each call's arguments alive.
     if private.weak_cache_keys is not None:
         private.weak_cache_keys.add(Op)

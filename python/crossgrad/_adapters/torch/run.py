@@ -34,6 +34,8 @@ def _switched_on() -> Iterator[None]:
 
 
 class TorchRun(Linearization):
+    _keeps_graph = True
+
     def __init__(
         self,
         body: Body,
@@ -52,7 +54,7 @@ class TorchRun(Linearization):
     def vjp(self, cotangents: Derivatives, wrt: Mask) -> Derivatives:
         try:
             if not self.collect:
-                return _pull(self.outputs, self.primals, cotangents, wrt, False)
+                return _pull(self.outputs, self.primals, cotangents, wrt, False, self._keeps_graph)
             return self._accumulate(cotangents)
         except RuntimeError as error:
             # A compiled backward pass that was built to run once cannot run again.
@@ -60,6 +62,9 @@ class TorchRun(Linearization):
                 raise
         self._rerun_uncompiled()
         return self.vjp(cotangents, wrt)
+
+    def _expect_last_vjp(self) -> None:
+        self._keeps_graph = False
 
     def _accumulate(self, cotangents: Derivatives) -> Derivatives:
         roots, seeds = _seeded(self.outputs, cotangents)
@@ -208,7 +213,12 @@ def _seeded(outputs: Derivatives, seeds: Derivatives) -> tuple[tuple[Array, ...]
 
 
 def _pull(
-    outputs: Derivatives, inputs: Derivatives, seeds: Derivatives, wrt: Mask, create_graph: bool
+    outputs: Derivatives,
+    inputs: Derivatives,
+    seeds: Derivatives,
+    wrt: Mask,
+    create_graph: bool,
+    keep_graph: bool = True,
 ) -> Derivatives:
     roots, seeds = _seeded(outputs, seeds)
     if create_graph:
@@ -216,7 +226,7 @@ def _pull(
     chosen = tuple(itertools.compress(inputs, wrt))
     if not roots or not chosen:
         return [None] * len(inputs)
-    gradients = iter(_engine(roots, seeds, chosen, create_graph))
+    gradients = iter(_engine(roots, seeds, chosen, create_graph, keep_graph))
     return [_dense(next(gradients)) if flag else None for flag in wrt]
 
 
@@ -230,19 +240,20 @@ def _engine(
     seeds: tuple[Array, ...],
     inputs: tuple[Array, ...],
     create_graph: bool,
+    keep_graph: bool = True,
 ) -> Any:
     """Differentiates with respect to `inputs`, or with none, accumulates into every leaf."""
     # A hop to the GPU's worker thread costs more than a small backward pass.
     if roots[0].is_cuda and torch.autograd.is_multithreading_enabled():
         with torch.autograd.set_multithreading_enabled(False):
-            return _engine(roots, seeds, inputs, create_graph)
+            return _engine(roots, seeds, inputs, create_graph, keep_graph)
     if private.engine is not None:
         return private.engine.run_backward(
-            roots, seeds, True, create_graph, inputs, True, not inputs
+            roots, seeds, keep_graph, create_graph, inputs, True, not inputs
         )
     if not inputs:
-        return torch.autograd.backward(roots, seeds, retain_graph=True)
-    return torch.autograd.grad(roots, inputs, seeds, True, create_graph, allow_unused=True)
+        return torch.autograd.backward(roots, seeds, retain_graph=keep_graph)
+    return torch.autograd.grad(roots, inputs, seeds, keep_graph, create_graph, allow_unused=True)
 
 
 def _zero_probe(output: Array) -> Array:
