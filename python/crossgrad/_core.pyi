@@ -221,8 +221,8 @@ class Site:
     """An operation's place in compiled code. Its `id` is valid while the site is alive.
 
     A call's site maps `inputs` to `results`, then a key if `keyed`. A derivative's site maps a
-    key, the call's `witnesses` results, and then its own inputs, to its results. With `follows_call`
-    it runs once for each key, and so frees the residuals unless the call has other derivatives.
+    key, the call's `witnesses` results, and then its own inputs, to its results. With
+    `follows_call` it runs once for each key, and frees the residuals if it is the only derivative.
     """
 
     def __init__(
@@ -268,6 +268,34 @@ class Function:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`prepare`, the source's `bind`, then `Op.result`."""
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Op, list[Array]]: ...
+
+@final
+class DrJit:
+    """Works on Dr.Jit's tensors through its C++ API. The adapter has a public twin of each part."""
+
+    @staticmethod
+    def connect(
+        drjit: object,
+        find: Callable[[str], int | None],
+        sample: Array,
+        kinds: Sequence[tuple[type, str, bool]],
+        recording: int,
+    ) -> DrJit | None:
+        """`None` if a symbol is missing, or the tracked `sample` does not show its layout.
+
+        `kinds` has each differentiable type of float tensor, its dtype and whether it is on a GPU.
+        """
+    def flags(self) -> int: ...
+    def export(self, array: Array) -> Buffer | None: ...
+    def protect(self, tensor: Array) -> Array: ...
+    def tidy(self) -> None: ...
+    def sweep(self) -> None: ...
+    def unpin_all(self) -> None: ...
+    def branch(self, tensor: Array) -> Array: ...
+    def derivative(self, tensor: Array) -> Array | None: ...
+    def seed(self, tensor: Array, seed: Array) -> None: ...
+    def clear(self, tensors: Sequence[Array]) -> None: ...
+    def enqueue(self, tensors: Sequence[Array], upstream: bool) -> None: ...
 
 @final
 class Tracked:

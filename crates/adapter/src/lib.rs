@@ -3,6 +3,7 @@
 
 pub mod cuda;
 pub mod dlpack;
+pub mod drjit;
 mod dtype;
 mod error;
 pub mod host;

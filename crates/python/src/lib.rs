@@ -8,6 +8,7 @@ mod call;
 mod convert;
 mod crossing;
 mod derivative;
+mod drjit;
 mod engine;
 mod framework;
 mod function;
@@ -40,6 +41,7 @@ mod _core {
         body::Body,
         buffer::{Buffer, retyped},
         convert::{convert, describe, same_values},
+        drjit::DrJit,
         engine::{Graph, Tracked},
         framework::{Framework, forget_types, framework_of},
         function::{Bindable, Function},

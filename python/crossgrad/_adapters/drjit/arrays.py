@@ -11,33 +11,20 @@ import drjit as dr
 
 from ..._core import Buffer, Profile
 from ..._protocol import Array, Arrays, Container
+from .backends import cuda_type, host_type, types_of
 from .pins import PINS
-from .private import flags, may_be_masked
+from .private import RECORDS, flags, may_be_masked, native
 
-_TENSOR_NAMES = {
-    "bool": "TensorXb",
-    "int8": "TensorXi8",
-    "uint8": "TensorXu8",
-    "int32": "TensorXi",
-    "uint32": "TensorXu",
-    "int64": "TensorXi64",
-    "uint64": "TensorXu64",
-    "float16": "TensorXf16",
-    "float32": "TensorXf",
-    "float64": "TensorXf64",
-}
 _SYMBOLIC, _FREEZING = dr.JitFlag.SymbolicScope, dr.JitFlag.FreezingScope
 _LITERAL = dr.VarState.Literal
 
-RECORDS = _SYMBOLIC.value | _FREEZING.value
-"""The flags under which `refuse_recording` raises."""
-
-_UNTRACKED_TYPES: dict[type, Any] = {}
-"""For each tensor type that has been exported, its twin without derivatives."""
+_TENSOR_TYPES: set[type] = set()
+"""The types that `as_tensor` has been seen to leave as they are."""
 
 
 class DrJitArrays(Arrays):
     profile = Profile.builtin("drjit")
+    _shortcut = native and native.export
 
     def owns(self, cls: type) -> bool:
         # Arrays of object pointers, such as Mitsuba's `ShapePtr`, hold no numbers.
@@ -46,19 +33,17 @@ class DrJitArrays(Arrays):
     def export(self, array: Array, stream: int | None) -> object:
         if flags() & RECORDS:
             refuse_recording("crossgrad")
-        if (untracked := _UNTRACKED_TYPES.get(type(array))) is None:
-            array = as_tensor(array)
-            untracked = _UNTRACKED_TYPES[type(array)] = dr.detached_t(type(array))
+        tensor = as_tensor(array)
         # The capsule gets a reference of its own: it keeps no graph alive, and a later scatter
         # into `array` copies first.
-        return untracked(array).__dlpack__()
+        return _untracked_type(type(tensor))(tensor).__dlpack__()
 
     def load(self, buffer: Buffer, stream: int | None) -> Array:
         if flags() & RECORDS:
             refuse_recording("crossgrad")
         device, dtype = buffer.device, buffer.dtype
-        cls = _host_type(dtype) if device is None else _cuda_type(dtype)
-        if not (size := buffer.size):
+        cls = host_type(dtype) if device is None else cuda_type(dtype)
+        if not buffer.size:
             return _empty(cls, buffer.shape)
         tensor = cls(buffer.capsule())
         if device is not None and device != (own := tensor.__dlpack_device__()[1]):
@@ -66,7 +51,7 @@ class DrJitArrays(Arrays):
                 f"Dr.Jit works on cuda:{own} in this thread, and the data is on cuda:{device}. "
                 f"Move the data to cuda:{own}."
             )
-        return PINS.protect(tensor, size)
+        return PINS.protect(tensor)
 
     def as_type(self, array: Array, cls: type) -> Array:
         # Dr.Jit's constructors refuse a tensor for complex types and for the scalar backend.
@@ -134,6 +119,7 @@ def as_tensor(array: Array) -> Array:
     """The array as a tensor of its shape, differentiably. A tensor is returned as it is."""
     cls = _own_tensor_type(type(array))
     if cls is type(array):
+        _TENSOR_TYPES.add(cls)
         return array
     try:
         shape = array.shape
@@ -148,7 +134,7 @@ def as_tensor(array: Array) -> Array:
 
 def as_tensors(arrays: list[Array]) -> list[Array]:
     """`as_tensor` of each. A ragged one is left for its export to refuse, which names the leaf."""
-    return [a if type(a) in _UNTRACKED_TYPES else _tensor_unless_ragged(a) for a in arrays]
+    return [a if type(a) in _TENSOR_TYPES else _tensor_unless_ragged(a) for a in arrays]
 
 
 def _tensor_unless_ragged(array: Array) -> Array:
@@ -158,27 +144,17 @@ def _tensor_unless_ragged(array: Array) -> Array:
         return array
 
 
-def derivative_of(flat: Array, shape: tuple[int, ...]) -> Array | None:
-    """The derivative that a flat array holds, as a tensor; `None` if nothing has reached it."""
-    return nonzero_tensor(dr.grad(flat), shape)
-
-
 def nonzero_tensor(flat: Array, shape: tuple[int, ...]) -> Array | None:
     """`flat` as a tensor, or `None` for the literal zero that stands for no derivative."""
-    return None if is_zero(flat) else _own_tensor_type(type(flat))(flat, shape)
-
-
-def is_zero(flat: Array) -> bool:
-    return flat.state is _LITERAL and flat[0] == 0
+    is_zero = flat.state is _LITERAL and flat[0] == 0
+    return None if is_zero else _own_tensor_type(type(flat))(flat, shape)
 
 
 def on_backend(tensor: Array, backend: Any) -> Array:
     """The values of a tensor from `load`, on a JIT backend."""
     if dr.backend_v(tensor) == backend:
         return tensor
-    types = dr.cuda.ad if backend == dr.JitBackend.CUDA else dr.llvm.ad
-    cls = getattr(types, type(tensor).__name__)
-    return _through_the_host(tensor, cls)
+    return _through_the_host(tensor, getattr(types_of(backend), type(tensor).__name__))
 
 
 def _through_the_host(tensor: Array, cls: type) -> Array:
@@ -186,7 +162,7 @@ def _through_the_host(tensor: Array, cls: type) -> Array:
     if 0 in tensor.shape:
         return _empty(cls, tensor.shape)
     values = tensor.array.numpy().copy()
-    return PINS.protect(cls(dr.array_t(cls)(values), tensor.shape), values.size)
+    return PINS.protect(cls(dr.array_t(cls)(values), tensor.shape))
 
 
 def _empty(cls: type, shape: tuple[int, ...]) -> Array:
@@ -217,24 +193,5 @@ def _join(parts: list[Array], width: int) -> Array:
     return joined
 
 
-@functools.cache
-def _cuda_type(dtype: str) -> Any:
-    if not dr.has_backend(dr.JitBackend.CUDA):
-        raise RuntimeError(
-            "Dr.Jit's CUDA backend did not start, so it cannot take data on a GPU. "
-            "Check the driver, or move the data to the host."
-        )
-    return getattr(dr.cuda.ad, _TENSOR_NAMES[dtype])
-
-
-@functools.cache
-def _host_type(dtype: str) -> Any:
-    if not dr.has_backend(dr.JitBackend.LLVM):
-        raise RuntimeError(
-            "Dr.Jit found no LLVM, so it cannot take data on the host. Install LLVM, and set "
-            "DRJIT_LIBLLVM_PATH to its shared library before importing drjit."
-        )
-    return getattr(dr.llvm.ad, _TENSOR_NAMES[dtype])
-
-
 _own_tensor_type: Callable[[type], Any] = functools.cache(dr.tensor_t)
+_untracked_type: Callable[[type], Any] = functools.cache(dr.detached_t)

@@ -14,7 +14,7 @@ from typing import Any
 import drjit as dr
 
 from ..._protocol import Array, Linearization, Mask
-from .arrays import derivative_of, is_zero
+from .nodes import NODES
 from .private import KNOWS_SCOPES, follow_other_threads, scopes
 
 _FORWARD, _BACKWARD = dr.ADMode.Forward, dr.ADMode.Backward
@@ -28,21 +28,12 @@ RECORDING = dr.resume_grad()
 Derivatives = Sequence[Array | None]
 
 
-class _End:
-    """An output's last edge, whose far node is nothing else.
+class Graph(Linearization):
+    """Each tracked output gets a last edge, from a near node to a leaf that is nothing else.
 
     The output itself may be an input, a captured variable, or a step towards another output.
     """
 
-    __slots__ = ("far", "near", "shape")
-
-    def __init__(self, tensor: Array) -> None:
-        self.near = tensor.array * 1
-        self.far = self.near * 1
-        self.shape = tensor.shape
-
-
-class Graph(Linearization):
     selective = False
     # What earlier passes left behind: derivatives anywhere, on dead ends, or on scraps.
     _is_littered = _dead_ends = _scraps = False
@@ -54,20 +45,27 @@ class Graph(Linearization):
         self, name: str, inputs: list[Array], anchors: list[Array], outputs: list[Array]
     ) -> None:
         self._name, self._reaches_weights = name, bool(anchors)
-        self._inputs = [(x.array, x.shape) if dr.grad_enabled(x) else None for x in inputs]
-        self._roots = roots = [tracked[0] for tracked in self._inputs if tracked] + anchors
-        self._ends = [_End(out) if roots and dr.grad_enabled(out) else None for out in outputs]
-        self._leaves = [end.far for end in self._ends if end is not None]
-        self.differentiable = list(map(bool, self._ends))
+        self._inputs, self._roots = inputs, list(filter(dr.grad_enabled, inputs)) + anchors
         self._lock = _Lock()
+        self.differentiable = [False] * len(outputs)
+        # Per tracked output: its position, its near node and its leaf.
+        self._ends: list[tuple[int, Array, Array]] = []
+        self._leaves: list[Array] = []
+        filled = []
+        for position, output in enumerate(outputs if self._roots else ()):
+            if dr.grad_enabled(output):
+                self.differentiable[position] = True
+                self._leaves.append(leaf := NODES.branch(near := NODES.branch(output)))
+                self._ends.append((position, near, leaf))
+                if NODES.derivative(output) is not None:
+                    filled.append(type(output)(output))
         # A pass that the body ran itself leaves derivatives at one end, and maybe on the way.
-        for root in roots:
-            if not is_zero(dr.grad(root)):
+        for root in self._roots:
+            if NODES.derivative(root) is not None:
                 self._is_littered = self._body_ran_a_pass = True
-                dr.clear_grad(roots)
+                NODES.clear(self._roots)
                 return
-        tracked = [out.array for out, end in zip(outputs, self._ends) if end]
-        if filled := [flat for flat in tracked if not is_zero(dr.grad(flat))]:
+        if filled:
             # These may also be captured variables. Without scopes, a flush would turn the next
             # pass upstream, into their graphs.
             self._is_littered, self._filled = (True, ()) if KNOWS_SCOPES else (False, filled)
@@ -101,53 +99,49 @@ class Graph(Linearization):
             self._flush(_BACKWARD, self._scraps)
             self._dead_ends = False
         seeded = []
-        for end, seed in zip(self._ends, cotangents):
-            if end is not None and seed is not None:
-                dr.set_grad(end.far, seed.array)
-                seeded.append(end)
+        for position, near, leaf in self._ends:
+            if (seed := cotangents[position]) is not None:
+                NODES.seed(leaf, seed)
+                seeded.append((near, leaf))
         self._traverse(_BACKWARD, self._scraps)
-        gradients = [
-            derivative_of(*tracked) if on and tracked else None
-            for tracked, on in zip(self._inputs, wrt)
-        ]
+        gradients = [NODES.derivative(x) if wrt[i] else None for i, x in enumerate(self._inputs)]
         if len(seeded) == 1 and gradients and gradients[0] is not None:
             return gradients  # So the pass got through.
         is_cut_off = self._body_ran_a_pass and all(gradient is None for gradient in gradients)
-        for end in seeded:
-            if is_cut_off or derivative_of(end.far, end.shape) is not None:
-                self._check_passable(end, _BACKWARD)
+        for near, leaf in seeded:
+            if is_cut_off or NODES.derivative(leaf) is not None:
+                self._check_passable(near, leaf, _BACKWARD)
         return gradients
 
     def _push(self, tangents: Derivatives, upstream: bool) -> Derivatives:
         if self._is_littered:
             self._flush(_FORWARD, upstream)
-        dr.clear_grad(self._leaves)  # An enclosing forward pass may have reached them.
-        for tracked, seed in zip(self._inputs, tangents):
-            if tracked and seed is not None:
-                dr.set_grad(tracked[0], seed.array)
+        NODES.clear(self._leaves)  # An enclosing forward pass may have reached them.
+        for tensor, seed in zip(self._inputs, tangents):
+            if seed is not None and dr.grad_enabled(tensor):
+                NODES.seed(tensor, seed)
         self._dead_ends = True
         self._traverse(_FORWARD, upstream)
-        results = [end and derivative_of(end.far, end.shape) for end in self._ends]
-        for end, result in zip(self._ends, results):
-            if end is not None and result is None:
-                self._check_passable(end, _FORWARD)
+        results: list[Array | None] = [None] * len(self.differentiable)
+        for position, _, leaf in self._ends:
+            results[position] = NODES.derivative(leaf)
+        for position, near, leaf in self._ends:
+            if results[position] is None:
+                self._check_passable(near, leaf, _FORWARD)
         return results
 
     def _traverse(self, mode: Any, upstream: bool, flags: Any = _KEEP_EDGES) -> None:
-        if upstream:
-            dr.enqueue(_BACKWARD, self._leaves)
-        else:
-            dr.enqueue(_FORWARD, self._roots)
+        NODES.enqueue(self._leaves if upstream else self._roots, upstream)
         before = scopes()
         self._is_littered = True
-        aside = self._filled and [(flat, dr.grad(flat)) for flat in self._filled]
-        for flat, _ in aside:
-            dr.clear_grad(flat)
+        aside = self._filled and [(output, dr.grad(output)) for output in self._filled]
+        for output, _ in aside:
+            dr.clear_grad(output)
         try:
             dr.traverse(mode, flags)
         finally:
-            for flat, derivative in aside:
-                dr.set_grad(flat, derivative)
+            for output, derivative in aside:
+                dr.set_grad(output, derivative)
             # Each symbolic recording starts a scope.
             self._scraps = self._scraps or scopes() != before
         self._is_littered = False
@@ -159,16 +153,15 @@ class Graph(Linearization):
         self._clear()
 
     def _clear(self) -> None:
-        dr.clear_grad(self._roots)
-        dr.clear_grad(self._leaves)
+        NODES.clear(self._roots + self._leaves)
 
     def _meets_foreign_tangents(self) -> bool:
         """Whether an upstream forward pass would take a captured variable's gradient for a seed."""
         self._flush(_FORWARD, True)
         self._traverse(_FORWARD, True, _KEEP_EDGES_AND_SEEDS)
-        return any(end and derivative_of(end.far, end.shape) is not None for end in self._ends)
+        return any(NODES.derivative(leaf) is not None for leaf in self._leaves)
 
-    def _check_passable(self, end: _End, mode: Any) -> None:
+    def _check_passable(self, near: Array, leaf: Array, mode: Any) -> None:
         """Tells an output that does not depend on the inputs from one that Dr.Jit passed over."""
         if self._body_ran_a_pass:
             raise RuntimeError(
@@ -176,12 +169,12 @@ class Graph(Linearization):
                 "from its arguments to a result. Give that pass flags=dr.ADFlag.ClearVertices, or "
                 "detach a result that is meant to be constant."
             )
-        start, finish = (end.near, end.far) if mode == _FORWARD else (end.far, end.near)
-        dr.set_grad(start, 1)
-        dr.enqueue(_FORWARD, end.near)
+        start, finish = (near, leaf) if mode == _FORWARD else (leaf, near)
+        dr.set_grad(start.array, 1)
+        dr.enqueue(_FORWARD, near)
         dr.traverse(mode, _KEEP_EDGES)
-        passable = derivative_of(finish, end.shape) is not None
-        dr.clear_grad(end.near)
+        passable = NODES.derivative(finish) is not None
+        dr.clear_grad(near)
         if not passable:
             raise RuntimeError(
                 f"{self._name}: Dr.Jit cannot traverse this call's graph. Either another pass has "

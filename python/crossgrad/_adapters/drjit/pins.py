@@ -1,10 +1,7 @@
-"""A second reference to each variable that maps foreign memory.
+"""Keeps a second reference to each variable that maps foreign memory.
 
-It does two jobs. Dr.Jit scatters in place only into a variable with one reference, so a pinned one
-is copied first. And the last reference dies here: elsewhere Dr.Jit may run the memory's deleter
-while it holds its autodiff lock, which deadlocks against the GIL.
-
-Dr.Jit's arrays take no weak references, so pins are swept by reference count.
+The runtime's `drjit/pins.rs` says why, and does so through the C++ API. Without that API, the
+counts of references come from Dr.Jit's public table of variables, whose cost grows with its size.
 """
 
 from __future__ import annotations
@@ -12,36 +9,35 @@ from __future__ import annotations
 import atexit
 import gc
 import re
-from typing import Any
 
 import drjit as dr
 
 from ..._protocol import Array
-from .private import reference_count
+from .private import native
 
-# A sweep is due once the new pins outweigh those that the last one kept, and a few more. A pin
-# weighs 1, and 1 more for each so many elements, so that large buffers do not linger.
 _SLACK = 16
 _ELEMENTS_PER_WEIGHT = 4096
 # A row of `dr.whos`: the index and the reference count of a variable that maps foreign memory.
 _MAPPED_ROW = re.compile(r"^ *(\d+) .* mapped mem\. +(\d+) ", re.MULTILINE)
 
 
-class _Pins:
+class _ListedPins:
     def __init__(self) -> None:
         self._held: list[Array] = []
         self._allowance = _SLACK
-        gc.callbacks.append(self._after_collection)
-        atexit.register(lambda: self._held.clear())
+        self._is_legible = False
 
-    def protect(self, tensor: Array, size: int) -> Array:
-        if self._allowance <= 0:
-            self.sweep()
+    def protect(self, tensor: Array) -> Array:
         flat = tensor.array
+        # The table's layout is not promised, so it must first be seen to count a reference.
+        self._is_legible = self._is_legible or _is_counted(flat)
+        if not self._is_legible:
+            return _copied(tensor)
+        self.tidy()
         # Made first, since another thread may replace the list while that call runs.
         pin = type(flat)(flat)
         self._held.append(pin)
-        self._allowance -= 1 + size // _ELEMENTS_PER_WEIGHT
+        self._allowance -= 1 + len(flat) // _ELEMENTS_PER_WEIGHT
         return tensor
 
     def tidy(self) -> None:
@@ -49,39 +45,16 @@ class _Pins:
             self.sweep()
 
     def sweep(self) -> None:
-        self._release(reference_count)
-
-    def _release(self, count: Any) -> None:
         held, self._held = self._held, []
         try:
-            held = [pin for pin in held if count(pin.index) > 1]
+            listed = _listed_counts() if held else {}
+            held = [pin for pin in held if listed.get(pin.index, 1) > 1]
         finally:  # Ctrl-C must not unpin them all.
             self._held.extend(held)
         self._allowance = len(held) + _SLACK
 
-    def _after_collection(self, phase: str, info: dict[str, int]) -> None:
-        if phase == "stop" and info["generation"] == 2:
-            self.sweep()
-
-
-class _ListedPins(_Pins):
-    """Reads the counts from Dr.Jit's public table of variables, whose cost grows with its size."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._is_legible = False
-
-    def protect(self, tensor: Array, size: int) -> Array:
-        # The table's layout is not promised, so it must first be seen to count a reference.
-        self._is_legible = self._is_legible or _is_counted(tensor.array)
-        return super().protect(tensor, size) if self._is_legible else _copied(tensor)
-
-    def sweep(self) -> None:
-        # These outlive the sweep, so no other thread's new pin can take one of their indices.
-        pins = self._held.copy()
-        listed = _listed_counts() if pins else {}
-        idle = {pin.index for pin in pins if listed.get(pin.index, 1) == 1}
-        self._release(lambda index: 1 if index in idle else 2)
+    def unpin_all(self) -> None:
+        self._held.clear()
 
 
 def _listed_counts() -> dict[int, int]:
@@ -105,4 +78,11 @@ def _copied(tensor: Array) -> Array:
     return type(tensor)(copy, tensor.shape)
 
 
-PINS = _ListedPins() if reference_count is None else _Pins()
+def _after_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop" and info["generation"] == 2:
+        PINS.sweep()
+
+
+PINS = native or _ListedPins()
+gc.callbacks.append(_after_collection)
+atexit.register(PINS.unpin_all)

@@ -10,29 +10,50 @@ from typing import Any
 
 import drjit as dr
 
+from ..._core import DrJit
 from ..._private import FOUND, probe
+from .backends import BACKENDS, TENSOR_NAMES, types_of
 
-BACKENDS = [
-    backend for backend in (dr.JitBackend.LLVM, dr.JitBackend.CUDA) if dr.has_backend(backend)
-]
 FLAGS = {flag for flag in dr.JitFlag.__members__.values() if flag.value.bit_count() == 1}
+RECORDS = dr.JitFlag.SymbolicScope.value | dr.JitFlag.FreezingScope.value
+"""The flags under which Dr.Jit records code to run later."""
+
 _extension = probe("drjit._drjit_ext", "__file__")
+_paths = pathlib.Path(_extension).parent.glob("libdrjit-*") if _extension else ()
+_libraries = [ctypes.PyDLL(str(path)) for path in _paths]
 
 
-def _core_function(name: str, symbol: str) -> Callable[..., int] | None:
-    """A function of 32-bit integers, which the JIT library offers only to C++."""
-    function = None
-    if _extension is not None:
-        for library in pathlib.Path(_extension).parent.glob("libdrjit-core.*"):
-            function = getattr(ctypes.PyDLL(str(library)), symbol, None)
-    FOUND[f"libdrjit-core.{name}"] = function is not None
-    return function
+def _function(symbol: str) -> Any:
+    """A function that Dr.Jit offers only to C++, or `None`."""
+    return next((getattr(each, symbol) for each in _libraries if hasattr(each, symbol)), None)
 
 
-reference_count = _core_function("jit_var_ref", "_Z11jit_var_refj")
-_flags = _core_function("jit_flags", "_Z9jit_flagsv")
-_peek_mask = _core_function("jit_var_mask_peek", "_Z17jit_var_mask_peek10JitBackend")
-_release = _core_function("jit_var_dec_ref", "_Z20jit_var_dec_ref_implj")
+def _address(symbol: str) -> int | None:
+    return ctypes.cast(_function(symbol), ctypes.c_void_p).value
+
+
+def _connect() -> DrJit | None:
+    if not _libraries or not BACKENDS:
+        return None
+    kinds = [
+        (getattr(types_of(backend), name), dtype, backend == dr.JitBackend.CUDA)
+        for backend in BACKENDS
+        for dtype, name in TENSOR_NAMES.items()
+        if dtype.startswith("float")
+    ]
+    types = types_of(BACKENDS[0])
+    with dr.resume_grad():
+        sample = types.TensorXf(types.Float(0), (1,))
+        dr.enable_grad(sample)
+    return DrJit.connect(dr, _address, sample, kinds, RECORDS)
+
+
+native = _connect()
+"""The runtime's hold on Dr.Jit's C++ API."""
+_peek_mask = _function("_Z17jit_var_mask_peek10JitBackend")
+_release = _function("_Z20jit_var_dec_ref_implj")
+FOUND["libdrjit"] = native is not None
+FOUND["libdrjit.jit_var_mask_peek"] = None not in (_peek_mask, _release)
 _new_scope = probe("drjit.detail", "new_scope")
 _scope = probe("drjit.detail", "scope")
 
@@ -41,7 +62,7 @@ def _public_flags() -> int:
     return sum(flag.value for flag in FLAGS if dr.flag(flag))
 
 
-flags: Callable[[], int] = _flags or _public_flags
+flags: Callable[[], int] = native.flags if native else _public_flags
 """This thread's JIT flags, as bits."""
 
 
@@ -52,7 +73,7 @@ def may_be_masked(backend: Any) -> bool:
     mask = _peek_mask(backend.value)
     if mask:
         _release(mask)
-    return mask != 0
+    return bool(mask)
 
 
 def _on_each_backend(function: Callable[[Any], object]) -> Callable[[], object]:
@@ -63,8 +84,7 @@ def _on_each_backend(function: Callable[[Any], object]) -> Callable[[], object]:
 
 def _start_scope_publicly(backend: Any) -> None:
     # A symbolic conditional ends by starting one.
-    types = dr.cuda if backend == dr.JitBackend.CUDA else dr.llvm
-    dr.if_stmt((), dr.arange(types.UInt32, 2) == 0, tuple, tuple, mode="symbolic")
+    dr.if_stmt((), dr.arange(types_of(backend).UInt32, 2) == 0, tuple, tuple, mode="symbolic")
 
 
 KNOWS_SCOPES = _scope is not None

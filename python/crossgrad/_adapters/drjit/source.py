@@ -9,10 +9,11 @@ import drjit as dr
 
 from ..._core import Node, Op
 from ..._protocol import Array, Source
-from .arrays import RECORDS, as_tensors, nonzero_tensor, on_backend, refuse_recording
+from .arrays import as_tensors, nonzero_tensor, on_backend, refuse_recording
+from .backends import BACKENDS
 from .nesting import current, tracked_zero
 from .pins import PINS
-from .private import BACKENDS, flags
+from .private import RECORDS, flags
 
 _SEVERAL_BACKENDS = len(BACKENDS) > 1
 _ANY_TYPES = dr.llvm.ad if dr.JitBackend.LLVM in BACKENDS else dr.cuda.ad
@@ -63,10 +64,10 @@ class DrJitSource(Source):
         call.anchor = []
         if collect and (run is not None or not inputs):
             # Weights that the body closes over need a backward pass, though no argument may.
-            call.anchor = [tracked_zero(type(call.values[0]))]
+            call.anchor = [zero := tracked_zero(type(call.values[0]))]
             inputs += call.anchor
             if run is not None:
-                run.anchors += call.anchor
+                run.anchors.append(dr.tensor_t(zero)(zero, ()))
         for (index, shape, _), flat in zip(call.outputs, dr.custom(WrappedCall, call, inputs)):
             results[index] = type(results[index])(flat, shape)
         return results

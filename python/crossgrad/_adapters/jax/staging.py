@@ -95,7 +95,7 @@ def _require_one_device(op: Op, axes: Any) -> None:
 
 def _is_fresh_key(key: Any) -> bool:
     """Whether a call in this very function or loop body made the key, and nothing has read it."""
-    attributes = getattr(key.owner, "attributes", ())
+    attributes = getattr(key.owner, "attributes", {})
     is_ours = "call_target_name" in attributes and attributes["call_target_name"].value == _HANDLER
     return is_ours and not list(key.uses)
 
