@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from . import _core
 from ._core import Framework
-from ._protocol import Adapter, Target
+from ._protocol import Adapter, Arrays, Target
 
 # Per built-in adapter: the package to import, and the other top-level modules of its types.
 BUILT_IN = {
@@ -128,5 +128,6 @@ def _load(name: str) -> Framework:
     return _frameworks.setdefault(name, Framework(adapter))
 
 
-def overrides(target: Target, name: str) -> bool:
-    return getattr(getattr(target, name), "__func__", None) is not getattr(Target, name)
+def overrides(part: Arrays | Target, name: str) -> bool:
+    default = getattr(Target if hasattr(Target, name) else Arrays, name)
+    return getattr(getattr(part, name), "__func__", None) is not default

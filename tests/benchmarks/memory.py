@@ -44,8 +44,17 @@ def host_growth(run):
     return max(0, _status("VmHWM") - before) / 1024
 
 
+def reset_device_peak():
+    """JAX cannot reset its own."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.reset_peak_memory_stats()
+    if dr := sys.modules.get("drjit"):
+        dr.flush_malloc_cache()
+        dr.detail.malloc_clear_statistics()
+
+
 def device_peak():
-    """The sum of each framework's GPU peak since the process began, in megabytes."""
+    """The sum of each framework's GPU peak, in megabytes."""
     total = 0
     if torch := sys.modules.get("torch"):
         total += torch.cuda.max_memory_allocated()

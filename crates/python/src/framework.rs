@@ -29,6 +29,9 @@ pub struct Framework {
     pub callback: Py<PyAny>,
     pub table: Option<ExchangeTable>,
     pub streams: FixedStreams,
+    /// Whether it overrides `stream`, and `on_stream`. The defaults are not worth a call.
+    pub names_streams: bool,
+    pub switches_streams: bool,
 }
 
 #[pymethods]
@@ -36,7 +39,12 @@ impl Framework {
     #[new]
     fn new(adapter: &Object<'_>) -> PyResult<Self> {
         let arrays = adapter.getattr("arrays")?;
+        let overrides = |name| {
+            helper!(adapter.py(), "_registry", "overrides")?.call1((&arrays, name))?.is_truthy()
+        };
         Ok(Self {
+            names_streams: overrides("stream")?,
+            switches_streams: overrides("on_stream")?,
             adapter: adapter.clone().unbind(),
             name: adapter.getattr("name")?.extract()?,
             profile: arrays.getattr("profile")?.cast::<PyProfile>()?.get().0.clone(),

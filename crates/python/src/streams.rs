@@ -79,6 +79,9 @@ impl FixedStreams {
 
 /// The stream on which `framework` works for `device`, in this thread.
 pub fn current(py: Python<'_>, framework: &Framework, device: i32) -> PyResult<Lane> {
+    if !framework.names_streams {
+        return Ok(Lane { stream: Stream::legacy(device), keeper: None });
+    }
     let is_fixed = framework.profile.cuda == Some(Ordering::Own);
     if is_fixed && let Some(stream) = framework.streams.get(device) {
         let keeper = None;
@@ -295,7 +298,8 @@ fn on_gpu<T>(
     };
     let arguments = (device, wanted.raw, capturing);
     let arrays = target.arrays.bind(py);
-    let scope = present(arrays.method(intern!(py, "on_stream"), arguments)?);
+    let switch = || arrays.method(intern!(py, "on_stream"), arguments);
+    let scope = target.switches_streams.then(switch).transpose()?.and_then(present);
     let working = if scope.is_some() { wanted } else { home.stream };
     if capturing && caller.stream != Some(working) {
         return Err(refusal());

@@ -13,17 +13,20 @@ from ..._core import Buffer, Profile, Spec
 from ..._protocol import Array, Arrays, Container
 from . import gpu, private
 
+_STREAMS: dict[Any, int | None] = {}
+"""For each device that an array has left, the stream that its export was given."""
 
-def _export_from_host(array: Array) -> object:
-    is_whole = type(array) is private.array_type and array.sharding.num_devices == 1
-    if is_whole and not array.is_deleted() and array.platform() == "cpu":
-        return private.export_capsule(array, None)
-    return None
+
+def _export_again(array: Array) -> object:
+    """Only the sharding of an array on one device has a `_device`."""
+    if type(array) is not private.array_type or array.is_deleted():
+        return None
+    return private.export_capsule(array, _STREAMS[array._sharding._device])
 
 
 class JaxArrays(Arrays):
     profile = Profile.builtin("jax")
-    _shortcut = staticmethod(_export_from_host) if private.export_capsule else None
+    _shortcut = staticmethod(_export_again) if private.export_capsule else None
 
     def owns(self, cls: type) -> bool:
         is_sparse = cls.__module__.startswith("jax.experimental.sparse")
@@ -44,6 +47,9 @@ class JaxArrays(Arrays):
         if not _is_concrete(array.__class__) or array.sharding.num_devices != 1:
             array = _single_device(array)
         if private.export_capsule is not None:
+            (device,) = array.devices()
+            if stream is not None or device.platform == "cpu":
+                _STREAMS[device] = stream
             return private.export_capsule(array, stream)
         return array.__dlpack__(stream=stream)
 

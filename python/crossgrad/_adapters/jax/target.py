@@ -44,11 +44,12 @@ class JaxTarget(Target):
         return [spec_of(shape) for shape in jax.eval_shape(lambda *xs: body(*xs), *shapes)]
 
     def reads_on_one_stream(self, function: Callable[..., Any]) -> bool:
-        return isinstance(function, jax.stages.Wrapped) and not jax.config.jax_disable_jit
+        # `isinstance(function, jax.stages.Wrapped)` says the same, but slowly.
+        is_jitted = hasattr(function, "lower") and hasattr(function, "trace")
+        return is_jitted and not jax.config.jax_disable_jit
 
     def settings(self) -> object:
-        config = jax.config
-        return config.jax_enable_x64, config.jax_default_matmul_precision
+        return jax.enable_x64.value, jax.default_matmul_precision.value
 
     @contextlib.contextmanager
     def under(self, settings: Any) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Sequence
@@ -29,6 +28,8 @@ class TorchArrays(Arrays):
     profile = Profile.builtin("torch")
     exchange_table = private.exchange_table
     _shortcut = staticmethod(_alias) if exchange_table else None
+    stream = staticmethod(streams.current)
+    on_stream = staticmethod(streams.switch)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -58,14 +59,6 @@ class TorchArrays(Arrays):
 
     def load(self, buffer: Buffer, stream: int | None) -> Array:
         return torch.utils.dlpack.from_dlpack(buffer.capsule())
-
-    def stream(self, device: int) -> int:
-        return streams.current(device)
-
-    def on_stream(
-        self, device: int, stream: int, capturing: bool
-    ) -> contextlib.AbstractContextManager[object] | None:
-        return streams.switch(device, stream, capturing)
 
     def split(self, value: object) -> Container | None:
         if isinstance(value, containers.KINDS):

@@ -18,8 +18,8 @@ _set_stream = probe("torch._C", "_cuda_setStream")
 
 
 def current(device: int) -> int:
-    # A tensor that came through DLPack does not start torch's CUDA state.
-    if _raw_stream is None or not torch.cuda.is_initialized():
+    # A tensor that came through DLPack does not start torch's CUDA state, which has generators.
+    if _raw_stream is None or not torch.cuda.default_generators:
         return int(torch.cuda.current_stream(device).cuda_stream)
     return int(_raw_stream(device))
 
