@@ -9,7 +9,8 @@ const WORD: usize = size_of::<u64>();
 const HEADER_AT: usize = size_of::<PyObject>();
 
 /// Learned from a sample. The word after Python's own header says where a binding's C++ value
-/// lies, so any tensor of floats that has the sample's word has its layout too.
+/// lies, so any tensor of floats that has the sample's word has its layout too. The converse does
+/// not hold: Dr.Jit 1.3 leaves a bit of that word uninitialised.
 pub struct Layout {
     header: u64,
     index_at: usize,
@@ -35,14 +36,24 @@ impl Layout {
         })
     }
 
-    /// The place of the index, unless the tensor's value lies elsewhere, as in a C++ object.
+    /// The index, unless the tensor's value may lie elsewhere, as in a C++ object.
     ///
     /// # Safety
     /// `tensor` must be a differentiable tensor of floats.
-    pub unsafe fn index_of(&self, tensor: &Object<'_>) -> Option<*mut u64> {
+    pub unsafe fn index_of(&self, tensor: &Object<'_>) -> Option<u64> {
         // SAFETY: those are one C++ template, so the tensor is as long as the sample.
         unsafe {
-            (word(tensor, HEADER_AT).read() == self.header).then(|| word(tensor, self.index_at))
+            let is_inside = word(tensor, HEADER_AT).read() == self.header;
+            is_inside.then(|| word(tensor, self.index_at).read())
         }
+    }
+
+    /// Gives the tensor `index`, and returns the one that it had.
+    ///
+    /// # Safety
+    /// As for [`Self::index_of`], and Python must have constructed it, as it did the sample.
+    pub unsafe fn replace_index(&self, tensor: &Object<'_>, index: u64) -> u64 {
+        // SAFETY: such a tensor holds its value in itself, where the sample does.
+        unsafe { word(tensor, self.index_at).replace(index) }
     }
 }

@@ -52,7 +52,7 @@ impl DrJit {
         // SAFETY: the layout is asked only of a known kind, and the tensor holds its variable.
         unsafe {
             let index = match self.kind(tensor).and_then(|_| self.layout.index_of(tensor)) {
-                Some(place) => place.read(),
+                Some(index) => index,
                 None => public_index(tensor)?,
             };
             Ok(self.library.variable(index))
@@ -66,8 +66,7 @@ impl DrJit {
             self.kind(tensor).ok_or_else(refusal)?.class.bind(tensor.py()).invoke((tensor,))?;
         // SAFETY: the copy is of a known kind, and ours alone. It trades one reference for another.
         unsafe {
-            let place = self.layout.index_of(&copy).ok_or_else(refusal)?;
-            drop(self.library.adopt(place.replace(variable.into_index())));
+            drop(self.library.adopt(self.layout.replace_index(&copy, variable.into_index())));
         }
         Ok(copy)
     }
