@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = Any
 Mask: TypeAlias = Sequence[bool]
+Derivatives: TypeAlias = Sequence[Array | None]
 FlatFunction: TypeAlias = Callable[..., list[Array]]
 Container: TypeAlias = tuple[Sequence[Any], Callable[[list[Any]], Any]]
 
@@ -120,11 +121,11 @@ class Linearization:
     _reaches_weights = False
     """Whether the body made a nested call, whose captured weights may collect gradients."""
 
-    def vjp(self, cotangents: Sequence[Array | None], wrt: Mask) -> Sequence[Array | None]:
+    def vjp(self, cotangents: Derivatives, wrt: Mask) -> Derivatives:
         """One gradient per input, from one cotangent per output. Only `wrt` ones are read."""
         raise NotImplementedError
 
-    def jvp(self, tangents: Sequence[Array | None]) -> Sequence[Array | None]:
+    def jvp(self, tangents: Derivatives) -> Derivatives:
         """One tangent per output, from one tangent per input."""
         raise NotImplementedError
 
@@ -157,15 +158,13 @@ class Calculus:
         self,
         fn: FlatFunction,
         inputs: Sequence[Array],
-        cotangents: Sequence[Array | None],
+        cotangents: Derivatives,
         wrt: Mask,
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         """Like `Linearization.vjp`, for `fn(*inputs)`."""
         raise NotImplementedError
 
-    def jvp(
-        self, fn: FlatFunction, inputs: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> Sequence[Array | None]:
+    def jvp(self, fn: FlatFunction, inputs: Sequence[Array], tangents: Derivatives) -> Derivatives:
         """Like `Linearization.jvp`, for `fn(*inputs)`."""
         raise NotImplementedError
 

@@ -12,10 +12,9 @@ from typing import Any, TypeAlias
 
 from . import _core
 from ._core import Body, Tree
-from ._protocol import Adapter, Array, Linearization, Mask, Target
+from ._protocol import Adapter, Array, Derivatives, Linearization, Mask, Target
 
 Rule: TypeAlias = Callable[[tuple[Any, ...], Any, Any], Any]
-Derivatives: TypeAlias = Sequence[Array | None]
 _REPLACED = ("linearize", "vectorize", "reads_on_one_stream")
 
 

@@ -17,6 +17,9 @@ from ._core import Spec
 if TYPE_CHECKING:
     from ._core import Op
 
+GROWTH = 6
+"""A fit is checked at this many times the first sizes."""
+
 Symbol: TypeAlias = Hashable
 """Names an unknown dimension. Anything but an `int` will do."""
 
@@ -112,7 +115,7 @@ class _Samples:
             return value
         # A multiple of the first sizes keeps whatever divisibility the body needs, and the other
         # point, with its different remainders, exposes rounding.
-        far = {symbol: first * 6 for symbol, first in base.items()}
+        far = {symbol: first * GROWTH for symbol, first in base.items()}
         odd = {symbol: first + 2 * n + 1 for n, (symbol, first) in enumerate(base.items())}
         checks = [point for point in (far, odd) if size(point) is not None]
         if not checks:

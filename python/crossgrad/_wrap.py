@@ -79,7 +79,7 @@ class Wrapped(_core.Bindable):
         functools.update_wrapper(self, function, updated=())
         name = getattr(function, "__name__", type(function).__name__)
         vars(self).setdefault("__name__", name)
-        self._recipe = function, options
+        self._definition = function, options
         source = options["source"] and _registry.resolve(options["source"], "source")
         framework = _registry.resolve(options["target"], "target")
         target = framework.adapter.target
@@ -100,7 +100,7 @@ class Wrapped(_core.Bindable):
     def __signature__(self) -> inspect.Signature:
         # `inspect.getfullargspec`, which Keras uses, does not follow `__wrapped__`.
         try:
-            return inspect.signature(self._recipe[0])
+            return inspect.signature(self._definition[0])
         except ValueError:
             # A built-in may have none, and `tf.function` insists on one.
             return inspect.signature(self.__call__)
@@ -116,10 +116,10 @@ class Wrapped(_core.Bindable):
         name: str = getattr(self, "__qualname__", "")
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Wrapped, self._recipe)
+        return name if found is self else (Wrapped, self._definition)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Wrapped:
-        function, options = self._recipe
+        function, options = self._definition
         # Functions are their own copies, compiled ones too. A model is not.
         if not isinstance(function, types.MethodType) and hasattr(function, "__qualname__"):
             return self
@@ -127,7 +127,7 @@ class Wrapped(_core.Bindable):
         return Wrapped(*copying.deepcopy((function, options), memo))
 
     def __repr__(self) -> str:
-        function, options = self._recipe
+        function, options = self._definition
         return f"<{options['source'] or 'any'} -> {options['target']} wrap of {function!r}>"
 
 

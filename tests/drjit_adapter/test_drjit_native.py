@@ -41,7 +41,7 @@ def test_tensors_made_in_recycled_memory():
     x, nodes = ad.TensorXf(VALUES.astype("float32")), native or PublicNodes()
     dr.enable_grad(x)
     for size in range(8, 96, 8):
-        litter = [b"\xff" * size + bytes([n]) for n in range(200)]
+        litter = [bytearray(b"\xff" * size) for _ in range(200)]
         del litter
         total = sum([nodes.branch(x) for _ in range(20)])
         assert_same(total.numpy(), 20 * x.numpy())

@@ -97,5 +97,7 @@ def test_advice_and_directions_follow_the_devices():
     (remark,) = advice(facts, {})
     assert "XLA_PYTHON_CLIENT_PREALLOCATE=false" in remark
     assert advice(facts, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}) == []
+    assert advice(facts, {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}) == []
+    assert advice(facts, {"XLA_PYTHON_CLIENT_PREALLOCATE": "FALSE"}) == [remark]
     (remark,) = advice({"drjit": {"devices": ["cpu"], "llvm": 15}}, {})
     assert "LLVM 15" in remark

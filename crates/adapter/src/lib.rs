@@ -1,5 +1,5 @@
 //! Memory on its way between frameworks: owned DLPack tensors, the plan for each transfer, CUDA
-//! ordering, and the XLA FFI handler. Nothing here knows Python.
+//! ordering, the XLA FFI handler, and Dr.Jit's C++ API. Nothing here knows Python.
 
 pub mod cuda;
 pub mod dlpack;
@@ -15,8 +15,15 @@ pub mod transfer;
 pub mod values;
 pub mod xla;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use plan::{CopyPolicy, CopyReason, Plan, Request, plan};
 pub use profile::{Layouts, Ordering, Profile};
 pub use tensor::{Device, Dims, Layout, MAX_RANK, Spec, Tensor};
+
+/// Python is never called, and no payload is dropped, while a guard from here is held.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

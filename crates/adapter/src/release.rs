@@ -5,9 +5,9 @@
 //! in a queue, which the embedder drains at a safe point.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
-use crate::Tensor;
+use crate::{Tensor, lock};
 
 static QUEUE: Mutex<Vec<Tensor>> = Mutex::new(Vec::new());
 static WAITING: AtomicBool = AtomicBool::new(false);
@@ -22,7 +22,7 @@ pub(crate) fn enqueue(tensor: Tensor) {
     let Some(wake) = WAKE.get() else {
         return drop(tensor);
     };
-    QUEUE.lock().unwrap_or_else(PoisonError::into_inner).push(tensor);
+    lock(&QUEUE).push(tensor);
     if !WAITING.swap(true, Ordering::AcqRel) {
         wake();
     }
@@ -32,7 +32,7 @@ pub(crate) fn enqueue(tensor: Tensor) {
 pub fn drain() {
     while WAITING.load(Ordering::Acquire) {
         WAITING.store(false, Ordering::SeqCst);
-        let queued = std::mem::take(&mut *QUEUE.lock().unwrap_or_else(PoisonError::into_inner));
+        let queued = std::mem::take(&mut *lock(&QUEUE));
         drop(queued);
     }
 }

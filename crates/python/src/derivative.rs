@@ -52,7 +52,7 @@ pub fn serves(node: &Node, recipe: &Recipe) -> bool {
 /// The first `depth` steps of a recipe, as a function of the target's arrays. Without a calculus it
 /// is of first order, and takes the seeds alone.
 #[pyclass(module = "crossgrad._core", frozen)]
-struct Stage {
+struct Prefix {
     node: Py<Node>,
     calculus: Option<Py<PyAny>>,
     steps: Arc<[Step]>,
@@ -61,7 +61,7 @@ struct Stage {
     specs: Vec<Spec>,
 }
 
-impl Stage {
+impl Prefix {
     fn inner<'py>(&self, py: Python<'py>, specs: Vec<Spec>) -> PyResult<Object<'py>> {
         let inner = Self {
             node: self.node.clone_ref(py),
@@ -98,7 +98,7 @@ impl Stage {
 }
 
 #[pymethods]
-impl Stage {
+impl Prefix {
     #[pyo3(signature = (*arrays))]
     fn __call__<'py>(
         &self,
@@ -199,14 +199,14 @@ pub fn evaluate(
                 Delivery::to_body_of(call.function()).on(leaf.map(|(_, slot)| slot.target_device));
             arrays.push(lending::deliver(py, seed, loan, delivery, &|| label(leaf, true))?);
         }
-        let stage = Stage {
+        let whole = Prefix {
             node: this.clone().unbind(),
             calculus: calculus.map(Bound::unbind),
             steps: recipe.steps.as_slice().into(),
             depth: recipe.steps.len(),
             specs,
         };
-        let results = stage.__call__(py, arrays)?.into_iter().zip(stage.result_specs()?);
+        let results = whole.__call__(py, arrays)?.into_iter().zip(whole.result_specs()?);
         let take = |(i, (result, spec))| {
             export_derivative(&result, &spec, reader, &|| label(result_leaves.get(i), false))
         };

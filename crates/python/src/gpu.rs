@@ -7,7 +7,6 @@ use crossgrad_adapter::transfer::Fit;
 use crossgrad_adapter::{Error, cuda};
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 use crate::function::Function;
 use crate::support::{Label, helper, raise};
@@ -67,14 +66,6 @@ pub fn explain_gpu_error(py: Python<'_>, error: &PyErr) {
     // The error says what went wrong even without the note.
     let _ = helper!(py, "_registry", "explain_gpu_error")
         .and_then(|explain| explain.call1((error.value(py),)));
-}
-
-/// Adds the CUDA counters to `stats`.
-pub fn add_stats(stats: &Bound<'_, PyDict>) -> PyResult<()> {
-    for (name, count) in cuda::counters() {
-        stats.set_item(format!("cuda_{name}"), count)?;
-    }
-    stats.set_item("cuda_deferred", cuda::sweep())
 }
 
 /// Turns stream ordering off or on. The race tests use it to prove that they can fail.

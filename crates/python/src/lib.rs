@@ -14,7 +14,6 @@ mod framework;
 mod function;
 mod gate;
 mod gpu;
-mod handler;
 mod ingest;
 mod invoke;
 mod lending;
@@ -23,6 +22,7 @@ mod op;
 mod residuals;
 mod site;
 mod spec;
+mod stats;
 mod streams;
 mod support;
 mod trace;
@@ -47,12 +47,13 @@ mod _core {
         function::{Bindable, Function},
         gate::shut_down,
         gpu::set_cuda_ordering,
-        handler::{register_xla_handler, xla_handler},
         node::Node,
         op::Op,
-        residuals::{set_residual_budget, stats},
+        residuals::set_residual_budget,
         site::Site,
+        site::handler::{register_xla_handler, xla_handler},
         spec::{PyProfile, PySpec},
+        stats::stats,
         trace::Listener,
         tree::Tree,
     };
@@ -61,10 +62,10 @@ mod _core {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::gate::open();
         crate::gpu::install();
-        crate::handler::install();
+        crate::site::handler::install();
         crate::trace::install();
         module.add("KEY", PySpec(crate::residuals::key_spec()))?;
-        module.add("STREAM_PROBE", crate::handler::STREAM_PROBE)?;
+        module.add("STREAM_PROBE", crate::site::handler::STREAM_PROBE)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

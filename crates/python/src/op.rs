@@ -39,7 +39,7 @@ impl Op {
         Self { call: self.call.clone_ref(py), recipe, ledger: Arc::clone(&self.ledger) }
     }
 
-    pub fn require_call(&self, is_call: bool) -> PyResult<()> {
+    fn require_call(&self, is_call: bool) -> PyResult<()> {
         match (self.recipe.steps.is_empty(), is_call) {
             (true, false) => Err(PyValueError::new_err("crossgrad: a call is not a derivative.")),
             (false, true) => Err(PyValueError::new_err("crossgrad: a derivative is not a call.")),
@@ -53,7 +53,7 @@ impl Op {
         seeds.iter().map(|seed| export(seed, Reader::Framework(call.framework()), &label)).collect()
     }
 
-    pub fn deliver_derivatives<'py>(
+    fn deliver_derivatives<'py>(
         &self,
         py: Python<'py>,
         results: Vec<Placed>,
@@ -142,6 +142,7 @@ impl Op {
         #[pyo3(from_py_with = optional_flags)] active: Option<Mask>,
         collect: bool,
     ) -> PyResult<(Vec<Object<'py>>, Option<Py<Node>>)> {
+        crate::gate::drain(py);
         self.require_call(true)?;
         let tracked = active.map(|active| {
             expect_count("flags", active.len(), self.recipe.primals())?;

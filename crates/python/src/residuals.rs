@@ -5,14 +5,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 
-use crossgrad_adapter::{Device, Dtype, Spec, Tensor, cuda, dlpack, host};
+use crossgrad_adapter::{Device, Dtype, Spec, Tensor, cuda, host};
 use crossgrad_tape::{Key, Origin, Store};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 use crate::node::Node;
-use crate::support::{helper, lock, raise};
+use crate::support::{lock, raise};
 
 const DEFAULT_BUDGET: usize = 4 << 30;
 /// How many of a call's latest runs can be replayed with their random state.
@@ -110,7 +109,7 @@ pub struct Ledger {
     /// Whether every derivative so far found the call's inputs where the call had them.
     inputs_stay_put: Mutex<Option<bool>>,
     /// Whether there is a derivative other than one that directly follows the call.
-    other_readers: AtomicBool,
+    other_derivatives: AtomicBool,
     /// For a program that does not name its runs: a number for the latest one, which lasts for as
     /// long as the memory of its first key. So the steps of a long loop are one run.
     unnamed_run: Mutex<(i64, Weak<()>)>,
@@ -124,10 +123,10 @@ impl Ledger {
 
     /// Makes room for the residuals of a run that is about to start.
     pub fn begin(&self, run: Option<i64>) {
-        let run = run.or_else(|| {
+        let run = run.unwrap_or_else(|| {
             let (number, first_key) = &mut *lock(&self.unnamed_run);
             *number -= i64::from(first_key.strong_count() == 0);
-            Some(*number)
+            *number
         });
         let old = lock(&STORE).begin(Origin { call: self.id(), run });
         drop(old);
@@ -168,12 +167,12 @@ impl Ledger {
         drop(node);
     }
 
-    pub fn note_other_reader(&self) {
-        self.other_readers.store(true, Relaxed);
+    pub fn note_other_derivative(&self) {
+        self.other_derivatives.store(true, Relaxed);
     }
 
-    pub fn has_other_readers(&self) -> bool {
-        self.other_readers.load(Relaxed)
+    pub fn has_other_derivatives(&self) -> bool {
+        self.other_derivatives.load(Relaxed)
     }
 
     pub fn ticket(&self, py: Python<'_>, key: Words) -> Option<Py<PyAny>> {
@@ -223,23 +222,8 @@ pub fn set_residual_budget(nbytes: usize) -> usize {
     previous
 }
 
-/// Counts what is still held: `buffers` lent to frameworks, tape `nodes`, and the `residuals` of
-/// compiled calls with their `residual_bytes`.
-#[pyfunction]
-pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
-    helper!(py, "_registry", "sweep")?.call0()?;
-    crate::gate::drain(py);
-    cuda::sweep();
-    crate::gate::drain(py);
-    let (residuals, bytes) = {
-        let store = lock(&STORE);
-        (store.len(), store.bytes())
-    };
-    let stats = PyDict::new(py);
-    stats.set_item("buffers", dlpack::lent())?;
-    stats.set_item("nodes", crate::node::alive())?;
-    stats.set_item("residuals", residuals)?;
-    stats.set_item("residual_bytes", bytes)?;
-    crate::gpu::add_stats(&stats)?;
-    Ok(stats)
+/// The number of entries in the store, and their bytes.
+pub fn held() -> (usize, usize) {
+    let store = lock(&STORE);
+    (store.len(), store.bytes())
 }

@@ -1,8 +1,7 @@
 //! Small helpers for talking to Python.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use crossgrad_adapter::Error;
+pub use crossgrad_adapter::lock;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -20,11 +19,6 @@ macro_rules! helper {
     }};
 }
 pub(crate) use helper;
-
-/// Python is never called, and no payload is dropped, while a guard from here is held.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub fn raise(error: &Error, label: Label<'_>) -> PyErr {
     let message = format!("{} {error}.", label());

@@ -1,6 +1,7 @@
 //! Residuals that wait for the backward pass of a compiled program, within a byte budget.
 //!
-//! That pass may come never, once or many times, and nothing says which. So an entry leaves
+//! That pass may come never, once or many times, and mostly nothing says which. So an entry leaves
+//! - when a pass that is known to be the last removes it;
 //! - once it has been used and its call runs again (a training loop holds one step);
 //! - when it was never used and its call has since run in many more programs;
 //! - oldest first, when the budget is exceeded.
@@ -40,8 +41,8 @@ impl Key {
 pub struct Origin {
     /// The traced call.
     pub call: u64,
-    /// The run of the program around it, where that is known.
-    pub run: Option<i64>,
+    /// The run of the program around it.
+    pub run: i64,
 }
 
 struct Entry<P> {
@@ -113,8 +114,8 @@ impl<P> Store<P> {
     #[must_use]
     pub fn begin(&mut self, origin: Origin) -> Vec<P> {
         let history = self.calls.entry(origin.call).or_default();
-        let same_run = origin.run.is_some() && origin.run == history.last_run;
-        history.last_run = origin.run;
+        let same_run = Some(origin.run) == history.last_run;
+        history.last_run = Some(origin.run);
         history.runs += u64::from(!same_run);
         // Within one program, the latest used entry may still have another backward pass to come.
         let used = history.used.iter().rev().skip(usize::from(same_run));

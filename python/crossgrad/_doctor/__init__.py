@@ -12,6 +12,7 @@ from typing import Any
 
 from .._core import __version__
 from .._registry import BUILT_IN
+from .._settings import jax_preallocates
 from .worker import NO_ANSWER, Failure, Worker
 
 Facts = Mapping[str, Mapping[str, Any]]
@@ -126,11 +127,7 @@ def advice(facts: Facts, environment: Mapping[str, str]) -> list[str]:
             "JAX's 64-bit mode is off, so float64 data cannot cross to JAX. Use float32, or set "
             'JAX_ENABLE_X64=1 or jax.config.update("jax_enable_x64", True).'
         )
-    preallocates = environment.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in (
-        "false",
-        "0",
-    )
-    if jax and "cuda:0" in jax["devices"] and preallocates:
+    if jax and "cuda:0" in jax["devices"] and jax_preallocates(environment):
         remarks.append(
             "JAX reserves most of the GPU's memory as it starts, which leaves little for other "
             "frameworks. Set XLA_PYTHON_CLIENT_PREALLOCATE=false."

@@ -16,7 +16,7 @@ def step_of(side, direction):
 
 
 def on_device(side, source, target):
-    """The peak of the first steps, and that of later ones."""
+    """The peak of the first steps, and that of later ones. JAX's part covers all of them."""
     step, peaks = step_of(side, Direction(source, target, model, "cuda")), []
     for _ in range(2):
         for _ in range(3):

@@ -7,9 +7,9 @@ import numpy as np
 
 from harness import Baseline, Figure, Row, Step, require_equal, time_steps
 from kits import kit
+from rows.steps import OVER_OWN
 
 IMAGES = {"cpu": (16, 3, 64, 64), "cuda": (256, 3, 224, 224)}
-OVER_OWN = {"cpu": 1.15, "cuda": 1.05}
 # What the steps are compared by: the last layer's gradient, which rounding does not blur.
 CHECKED = "fc.weight"
 

@@ -1,14 +1,14 @@
 //! Launches the one kernel of the runtime, which makes strided memory dense and narrows integers.
 
 use std::ffi::c_void;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use cudarc::driver::{result, sys};
 use smallvec::SmallVec;
 
 use super::driver::within;
 use super::{Stream, blocking};
-use crate::{Dtype, MAX_RANK, Result, Tensor};
+use crate::{Dtype, MAX_RANK, Result, Tensor, lock};
 
 const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
 const NARROW_SIGNED: u32 = 32;
@@ -20,7 +20,7 @@ const MAX_BLOCKS: usize = 1 << 16;
 static KERNELS: Mutex<Vec<(i32, usize)>> = Mutex::new(Vec::new());
 
 fn kernel(device: i32) -> Result<sys::CUfunction> {
-    let kernels = || KERNELS.lock().unwrap_or_else(PoisonError::into_inner);
+    let kernels = || lock(&KERNELS);
     if let Some(&(_, kernel)) = kernels().iter().find(|(owner, _)| *owner == device) {
         return Ok(kernel as sys::CUfunction);
     }

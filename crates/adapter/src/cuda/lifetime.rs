@@ -1,7 +1,7 @@
 //! Keeps memory and streams alive while the GPU uses them, and lets go with no help from the host.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::driver::{self, Cuda};
 use super::timeline::{Timeline, Usage};
 use super::{Owner, Stream, blocking, is_ordering, overflow};
-use crate::{Device, Dtype, Layout, Result, Spec, Tensor, release};
+use crate::{Device, Dtype, Layout, Result, Spec, Tensor, lock, release};
 
 /// Bytes that may wait for the GPU before their owners' streams are made to wait instead.
 const BUDGET: usize = 16 << 20;
@@ -27,7 +27,7 @@ static SWEEPER: OnceLock<Option<Thread>> = OnceLock::new();
 static CLOSED: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn timeline() -> MutexGuard<'static, Timeline<Cuda, Tensor>> {
-    TIMELINE.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&TIMELINE)
 }
 
 /// Shares `object`, which keeps `stream` valid, with everything that goes on to use the stream
@@ -35,7 +35,7 @@ pub(super) fn timeline() -> MutexGuard<'static, Timeline<Cuda, Tensor>> {
 pub fn keep_alive(stream: Stream, object: impl Send + Sync + 'static) -> Keeper {
     keeper_of(stream).unwrap_or_else(|| {
         let keeper: Keeper = Arc::new(object);
-        let mut keepers = KEEPERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut keepers = lock(&KEEPERS);
         keepers.retain(|(_, keeper)| keeper.strong_count() > 0);
         keepers.push((stream, Arc::downgrade(&keeper)));
         keeper
@@ -43,7 +43,7 @@ pub fn keep_alive(stream: Stream, object: impl Send + Sync + 'static) -> Keeper 
 }
 
 pub(super) fn keeper_of(stream: Stream) -> Option<Keeper> {
-    let keepers = KEEPERS.lock().unwrap_or_else(PoisonError::into_inner);
+    let keepers = lock(&KEEPERS);
     let named = keepers.iter().filter(|(kept, _)| *kept == stream);
     named.filter_map(|(_, keeper)| keeper.upgrade()).next()
 }

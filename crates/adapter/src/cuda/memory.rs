@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys;
@@ -11,7 +11,7 @@ use cudarc::driver::sys;
 use super::driver::{self, within};
 use super::lifetime::{self, Keeper};
 use super::{COUNTERS, Stream, is_capturing};
-use crate::{Device, Error, Layout, Result, Spec, Tensor, release};
+use crate::{Device, Error, Layout, Result, Spec, Tensor, lock, release};
 
 /// An idle pool keeps up to this fraction of its device, since mapping memory again is slow.
 const KEPT_FRACTION: usize = 64;
@@ -21,7 +21,7 @@ static POOLS: Mutex<Vec<(i32, Option<usize>)>> = Mutex::new(Vec::new());
 
 /// Must run in the device's context.
 fn pool(device: i32) -> Option<sys::CUmemoryPool> {
-    let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pools = lock(&POOLS);
     let known = pools.iter().find(|(owner, _)| *owner == device).copied();
     let (_, pool) = known.unwrap_or_else(|| {
         let entry = (device, create_pool(device).ok().map(|pool| pool as usize));

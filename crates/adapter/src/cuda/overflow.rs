@@ -2,14 +2,14 @@
 
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys;
 
 use super::driver::within;
 use super::lifetime::drop_after;
 use super::{Stream, blocking, wait_for_stream};
-use crate::Result;
+use crate::{Result, lock};
 
 const WORDS_PER_PAGE: usize = 1024;
 
@@ -36,7 +36,7 @@ pub(super) struct Flag {
 
 impl Flag {
     pub fn new(device: i32) -> Result<Self> {
-        let spare = || SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let spare = || lock(&SPARE);
         loop {
             if let Some(word) = spare().pop() {
                 IN_USE.fetch_add(1, SeqCst);
@@ -68,7 +68,7 @@ impl Flag {
 impl Drop for Flag {
     fn drop(&mut self) {
         let raised = self.take();
-        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spare = lock(&SPARE);
         spare.push(self.word);
         drop(spare);
         IN_USE.fetch_sub(1, SeqCst);

@@ -4,10 +4,11 @@
 //! one is copied first. And the last reference dies here: elsewhere Dr.Jit may run the memory's
 //! deleter while it holds its autodiff lock, which deadlocks against the GIL.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{Reference, Variable};
+use crate::lock;
 
 // A sweep is due once the new pins outweigh those that the last one kept, and a few more. A pin
 // weighs 1, and 1 more for each so many elements, so that large buffers do not linger.
@@ -21,14 +22,10 @@ pub struct Pins {
 }
 
 impl Pins {
-    fn held(&self) -> MutexGuard<'_, Vec<Reference>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn pin(&self, variable: Variable<'_>) {
         self.tidy();
         let (pin, weight) = (variable.detached(), 1 + variable.size() / ELEMENTS_PER_WEIGHT);
-        self.held().push(pin);
+        lock(&self.held).push(pin);
         self.allowance.fetch_sub(weight as isize, Relaxed);
     }
 
@@ -41,14 +38,14 @@ impl Pins {
 
     /// Lets go of the variables that nothing else uses.
     pub fn sweep(&self) {
-        let mut pins = std::mem::take(&mut *self.held());
+        let mut pins = std::mem::take(&mut *lock(&self.held));
         pins.retain(Reference::is_shared);
         self.allowance.store(pins.len() as isize + SLACK, Relaxed);
-        self.held().append(&mut pins);
+        lock(&self.held).append(&mut pins);
     }
 
     pub fn clear(&self) {
-        let pins = std::mem::take(&mut *self.held());
+        let pins = std::mem::take(&mut *lock(&self.held));
         drop(pins);
     }
 }

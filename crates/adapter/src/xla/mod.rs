@@ -24,7 +24,8 @@ type Outcome<T> = Result<T, String>;
 
 static RUNNER: OnceLock<fn(&Frame) -> Outcome<()>> = OnceLock::new();
 
-/// Sets the function that fills a frame's results. It must keep none of the frame's memory.
+/// Sets the function that fills a frame's results. It may keep the frame's tensors, but must read
+/// them later only while XLA holds the same values at those addresses.
 pub fn set_runner(runner: fn(&Frame) -> Outcome<()>) {
     RUNNER.get_or_init(|| runner);
 }
@@ -91,7 +92,7 @@ unsafe extern "C" fn handle<const CUDA: bool>(frame: *mut abi::CallFrame) -> abi
     }
     let outcome = catch_unwind(|| {
         let runner = RUNNER.get().ok_or("crossgrad: the runtime is not loaded")?;
-        // SAFETY: the frame is XLA's, and the runner keeps none of its memory.
+        // SAFETY: the frame is XLA's, and the runner reads its memory only while that is valid.
         runner(&unsafe { decode(frame, CUDA) }?)
     });
     let message = match outcome {
@@ -110,7 +111,7 @@ unsafe extern "C" fn handle<const CUDA: bool>(frame: *mut abi::CallFrame) -> abi
 }
 
 /// # Safety
-/// `frame` must be in its execute stage, and the result must not outlive that.
+/// `frame` must be in its execute stage, after which XLA may reuse the result's memory.
 unsafe fn decode(frame: &abi::CallFrame, cuda: bool) -> Outcome<Frame> {
     // SAFETY: the caller vouches for the frame, and so for all that it points to.
     unsafe {
@@ -181,7 +182,7 @@ unsafe fn site(attributes: &abi::Attributes) -> Outcome<i64> {
 }
 
 /// # Safety
-/// `list` must belong to an executing frame, and the tensors must not outlive that.
+/// `list` must belong to an executing frame, after which XLA may reuse the tensors' memory.
 unsafe fn tensors(list: &abi::Buffers, device: Device) -> Outcome<Vec<Tensor>> {
     let fault = |error| format!("crossgrad: a buffer of the compiled call {error}");
     // SAFETY: every entry is a buffer, which is dense and lives as long as the frame.

@@ -1,6 +1,6 @@
 //! Works on Dr.Jit's tensors through its C++ API, which spares several Python calls each time.
 
-mod layout;
+mod offset;
 
 use crossgrad_adapter::cuda::Moment;
 use crossgrad_adapter::drjit::{EVALUATED, Library, Pins, Reference, Variable};
@@ -9,14 +9,14 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use self::layout::Layout;
+use self::offset::IndexOffset;
 use crate::buffer::Buffer;
 use crate::invoke::{Invoke, items};
 use crate::spec::dtype_of;
 use crate::support::{Object, type_name};
 
 /// One of Dr.Jit's types of differentiable float tensors, which have no subclasses.
-struct Kind {
+struct TensorType {
     class: Py<PyAny>,
     dtype: Dtype,
     on_gpu: bool,
@@ -25,12 +25,12 @@ struct Kind {
 #[pyclass(module = "crossgrad._core", frozen)]
 pub struct DrJit {
     library: &'static Library,
-    layout: Layout,
-    kinds: Vec<Kind>,
+    offset: IndexOffset,
+    kinds: Vec<TensorType>,
     evaluate: Py<PyAny>,
     wait: Py<PyAny>,
     /// The JIT flags under which Dr.Jit records code to run later.
-    recording: u32,
+    deferring: u32,
     pins: Pins,
 }
 
@@ -42,16 +42,16 @@ fn public_index(tensor: &Object<'_>) -> PyResult<u64> {
 }
 
 impl DrJit {
-    fn kind(&self, array: &Object<'_>) -> Option<&Kind> {
+    fn kind(&self, array: &Object<'_>) -> Option<&TensorType> {
         self.kinds.iter().find(|kind| kind.class.as_ptr() == array.get_type_ptr().cast())
     }
 
     /// The variable of any JIT tensor, or `None` if it is empty. Python code could rebind the
     /// tensor, so none may run while the result is in use.
     fn variable<'a>(&self, tensor: &'a Object<'_>) -> PyResult<Option<Variable<'a>>> {
-        // SAFETY: the layout is asked only of a known kind, and the tensor holds its variable.
+        // SAFETY: the index is asked only of a known kind, and the tensor holds its variable.
         unsafe {
-            let index = match self.kind(tensor).and_then(|_| self.layout.index_of(tensor)) {
+            let index = match self.kind(tensor).and_then(|_| self.offset.index_of(tensor)) {
                 Some(index) => index,
                 None => public_index(tensor)?,
             };
@@ -66,7 +66,7 @@ impl DrJit {
             self.kind(tensor).ok_or_else(refusal)?.class.bind(tensor.py()).invoke((tensor,))?;
         // SAFETY: the copy is of a known kind, and ours alone. It trades one reference for another.
         unsafe {
-            drop(self.library.adopt(self.layout.replace_index(&copy, variable.into_index())));
+            drop(self.library.adopt(self.offset.replace_index(&copy, variable.into_index())));
         }
         Ok(copy)
     }
@@ -87,24 +87,25 @@ impl DrJit {
         find: &Object<'_>,
         sample: &Object<'_>,
         kinds: Vec<(Py<PyAny>, Object<'_>, bool)>,
-        recording: u32,
+        deferring: u32,
     ) -> PyResult<Option<Self>> {
         let evaluated = drjit.getattr("VarState")?.getattr("Evaluated")?.getattr("value")?;
         // SAFETY: this is private, and the adapter looks in the libraries of the loaded Dr.Jit.
         let library = unsafe { Library::load(|symbol| find.call1((symbol,)).ok()?.extract().ok()) };
-        let layout = Layout::of(sample, public_index(sample)?)?;
-        let (Some(library), Some(layout), true) = (library, layout, evaluated.eq(EVALUATED)?)
+        let offset = IndexOffset::of(sample, public_index(sample)?)?;
+        let (Some(library), Some(offset), true) = (library, offset, evaluated.eq(EVALUATED)?)
         else {
             return Ok(None);
         };
-        let kind = |(class, dtype, on_gpu)| Ok(Kind { class, dtype: dtype_of(&dtype)?, on_gpu });
+        let kind =
+            |(class, dtype, on_gpu)| Ok(TensorType { class, dtype: dtype_of(&dtype)?, on_gpu });
         Ok(Some(Self {
             library: Box::leak(Box::new(library)),
-            layout,
+            offset,
             kinds: kinds.into_iter().map(kind).collect::<PyResult<_>>()?,
             evaluate: drjit.getattr("eval")?.unbind(),
             wait: drjit.getattr("sync_thread")?.unbind(),
-            recording,
+            deferring,
             pins: Pins::default(),
         }))
     }
@@ -115,7 +116,7 @@ impl DrJit {
 
     fn export(&self, array: &Object<'_>) -> PyResult<Option<Buffer>> {
         let py = array.py();
-        let Some(kind) = self.kind(array).filter(|_| self.flags() & self.recording == 0) else {
+        let Some(kind) = self.kind(array).filter(|_| self.flags() & self.deferring == 0) else {
             return Ok(None);
         };
         if self.variable(array)?.is_some_and(|variable| !variable.is_evaluated()) {
@@ -137,7 +138,7 @@ impl DrJit {
         Ok(Some(Buffer { tensor, reader: None, since: Moment::UNKNOWN }))
     }
 
-    fn protect<'py>(&self, tensor: Object<'py>) -> PyResult<Object<'py>> {
+    fn pin<'py>(&self, tensor: Object<'py>) -> PyResult<Object<'py>> {
         self.variable(&tensor)?.into_iter().for_each(|variable| self.pins.pin(variable));
         Ok(tensor)
     }

@@ -120,7 +120,7 @@ impl<'py> AcrossFrameworks<'py> {
             let cross = |(i, seed): (usize, Option<Derivative<'py>>)| {
                 let Some(seed) = seed else { return Ok(None) };
                 let (slot, label) = (&seed_slots[i], || node.label(py, mode, true, i));
-                let delivery = Delivery::to(target.get()).on(Some(slot.target_device));
+                let delivery = Delivery::to_body_of(call.function()).on(Some(slot.target_device));
                 let data = numbers::conform(py, seed.data, slot.spec.dtype(), &label)?;
                 data.deliver(py, delivery, &label).map(Some)
             };

@@ -10,7 +10,7 @@ const MIB: usize = 1 << 20;
 
 /// One forward pass of call 0. Returns its key, and the payloads that left.
 fn forward(store: &mut Store<usize>, run: usize, payload: usize) -> (Key, Vec<usize>) {
-    let mut gone = store.begin(Origin { call: 0, run: Some(run as i64) });
+    let mut gone = store.begin(Origin { call: 0, run: run as i64 });
     let (key, evicted) = store.insert(payload, MIB, 0);
     gone.extend(evicted);
     (key, gone)
@@ -102,10 +102,7 @@ fn a_key_reaches_its_own_payload_or_nothing_and_each_payload_leaves_once() {
                 0 => store.forget(call),
                 1 => store.set_budget(random.below(16 * MIB)),
                 2 => Vec::from_iter(store.remove(key).inspect(|&found| assert_eq!(found, recent))),
-                3..6 => store.begin(Origin {
-                    call,
-                    run: (!random.one_in(3)).then(|| random.below(2) as i64),
-                }),
+                3..6 => store.begin(Origin { call, run: random.below(3) as i64 }),
                 6..12 => {
                     let (payload, bytes) = (issued.len(), MIB + random.below(MIB));
                     let (key, evicted) = store.insert(payload, bytes, call);

@@ -13,7 +13,7 @@ from ..._core import Buffer, Profile
 from ..._protocol import Array, Arrays, Container
 from .backends import cuda_type, host_type, types_of
 from .pins import PINS
-from .private import RECORDS, flags, may_be_masked, native
+from .private import DEFERRING, flags, may_be_masked, native
 
 _SYMBOLIC, _FREEZING = dr.JitFlag.SymbolicScope, dr.JitFlag.FreezingScope
 _LITERAL = dr.VarState.Literal
@@ -31,16 +31,16 @@ class DrJitArrays(Arrays):
         return issubclass(cls, dr.ArrayBase) and dr.scalar_t(cls) in (bool, int, float)
 
     def export(self, array: Array, stream: int | None) -> object:
-        if flags() & RECORDS:
-            refuse_recording("crossgrad")
+        if flags() & DEFERRING:
+            refuse_deferring("crossgrad")
         tensor = as_tensor(array)
         # The capsule gets a reference of its own: it keeps no graph alive, and a later scatter
         # into `array` copies first.
         return _untracked_type(type(tensor))(tensor).__dlpack__()
 
     def load(self, buffer: Buffer, stream: int | None) -> Array:
-        if flags() & RECORDS:
-            refuse_recording("crossgrad")
+        if flags() & DEFERRING:
+            refuse_deferring("crossgrad")
         device, dtype = buffer.device, buffer.dtype
         cls = host_type(dtype) if device is None else cuda_type(dtype)
         if not buffer.size:
@@ -51,7 +51,7 @@ class DrJitArrays(Arrays):
                 f"Dr.Jit works on cuda:{own} in this thread, and the data is on cuda:{device}. "
                 f"Move the data to cuda:{own}."
             )
-        return PINS.protect(tensor)
+        return PINS.pin(tensor)
 
     def as_type(self, array: Array, cls: type) -> Array:
         # Dr.Jit's constructors refuse a tensor for complex types and for the scalar backend.
@@ -99,7 +99,7 @@ class DrJitArrays(Arrays):
         ]
 
 
-def refuse_recording(name: str) -> None:
+def refuse_deferring(name: str) -> None:
     """Raises where Dr.Jit records code to run later, since it cannot record foreign code."""
     if dr.flag(_SYMBOLIC):
         raise RuntimeError(
@@ -162,7 +162,7 @@ def _through_the_host(tensor: Array, cls: type) -> Array:
     if 0 in tensor.shape:
         return _empty(cls, tensor.shape)
     values = tensor.array.numpy().copy()
-    return PINS.protect(cls(dr.array_t(cls)(values), tensor.shape))
+    return PINS.pin(cls(dr.array_t(cls)(values), tensor.shape))
 
 
 def _empty(cls: type, shape: tuple[int, ...]) -> Array:

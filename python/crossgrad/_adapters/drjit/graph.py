@@ -13,7 +13,7 @@ from typing import Any
 
 import drjit as dr
 
-from ..._protocol import Array, Linearization, Mask
+from ..._protocol import Array, Derivatives, Linearization, Mask
 from .nodes import NODES
 from .private import KNOWS_SCOPES, follow_other_threads, scopes
 
@@ -22,10 +22,8 @@ _KEEP_EDGES = dr.ADFlag.ClearVertices
 _KEEP_EDGES_AND_SEEDS = dr.ADFlag.ClearInterior
 _Lock = type(threading.RLock())
 
-RECORDING = dr.resume_grad()
+TRACKING = dr.resume_grad()
 """Overrides a caller's `dr.suspend_grad`. It has no state, so all threads share it."""
-
-Derivatives = Sequence[Array | None]
 
 
 class Graph(Linearization):
@@ -71,7 +69,7 @@ class Graph(Linearization):
             self._is_littered, self._filled = (True, ()) if KNOWS_SCOPES else (False, filled)
 
     def vjp(self, cotangents: Derivatives, wrt: Mask) -> Derivatives:
-        with self._lock, RECORDING:
+        with self._lock, TRACKING:
             follow_other_threads()
             try:
                 gradients = self._pull(cotangents, wrt)
@@ -81,7 +79,7 @@ class Graph(Linearization):
         return gradients
 
     def jvp(self, tangents: Derivatives) -> Derivatives:
-        with self._lock, RECORDING:
+        with self._lock, TRACKING:
             follow_other_threads()
             try:
                 results = self._push(tangents, upstream=False)

@@ -27,7 +27,7 @@ class _ListedPins:
         self._allowance = _SLACK
         self._is_legible = False
 
-    def protect(self, tensor: Array) -> Array:
+    def pin(self, tensor: Array) -> Array:
         flat = tensor.array
         # The table's layout is not promised, so it must first be seen to count a reference.
         self._is_legible = self._is_legible or _is_counted(flat)

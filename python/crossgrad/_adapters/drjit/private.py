@@ -15,7 +15,7 @@ from ..._private import FOUND, probe
 from .backends import BACKENDS, TENSOR_NAMES, types_of
 
 FLAGS = {flag for flag in dr.JitFlag.__members__.values() if flag.value.bit_count() == 1}
-RECORDS = dr.JitFlag.SymbolicScope.value | dr.JitFlag.FreezingScope.value
+DEFERRING = dr.JitFlag.SymbolicScope.value | dr.JitFlag.FreezingScope.value
 """The flags under which Dr.Jit records code to run later."""
 
 _extension = probe("drjit._drjit_ext", "__file__")
@@ -45,7 +45,7 @@ def _connect() -> DrJit | None:
     with dr.resume_grad():
         sample = types.TensorXf(types.Float(0), (1,))
         dr.enable_grad(sample)
-    return DrJit.connect(dr, _address, sample, kinds, RECORDS)
+    return DrJit.connect(dr, _address, sample, kinds, DEFERRING)
 
 
 native = _connect()

@@ -9,11 +9,11 @@ import drjit as dr
 
 from ..._core import Node, Op
 from ..._protocol import Array, Source
-from .arrays import as_tensors, nonzero_tensor, on_backend, refuse_recording
+from .arrays import as_tensors, nonzero_tensor, on_backend, refuse_deferring
 from .backends import BACKENDS
 from .nesting import current, tracked_zero
 from .pins import PINS
-from .private import RECORDS, flags
+from .private import DEFERRING, flags
 
 _SEVERAL_BACKENDS = len(BACKENDS) > 1
 _ANY_TYPES = dr.llvm.ad if dr.JitBackend.LLVM in BACKENDS else dr.cuda.ad
@@ -35,8 +35,8 @@ class DrJitSource(Source):
                 nodes += nodes
 
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
-        if flags() & RECORDS:
-            refuse_recording(op.name)
+        if flags() & DEFERRING:
+            refuse_deferring(op.name)
         PINS.tidy()
         active = list(map(dr.grad_enabled, arrays))
         backend = _backend(op, arrays, active) if _SEVERAL_BACKENDS else None
@@ -44,7 +44,7 @@ class DrJitSource(Source):
         if len(tensors) > 1:
             dr.schedule(tensors)  # One kernel then evaluates them all.
         run = current.run
-        collect = (run is None or run.collect) and (True in active or _recording())
+        collect = (run is None or run.collect) and (True in active or _is_tracking())
         try:
             results, node = op.run(tensors, active, collect)
         except Exception as error:
@@ -97,15 +97,15 @@ class WrappedCall(dr.CustomOp):
 
     def forward(self) -> None:
         call = self.call
-        if flags() & RECORDS:
-            refuse_recording(call.name)
+        if flags() & DEFERRING:
+            refuse_deferring(call.name)
         if seeds := _seeds(self.grad_in("inputs"), call.inputs, call.arity):
             self.set_grad_out(_flats(call.node.jvp(seeds), call.outputs))
 
     def backward(self) -> None:
         call = self.call
-        if flags() & RECORDS:
-            refuse_recording(call.name)
+        if flags() & DEFERRING:
+            refuse_deferring(call.name)
         if seeds := _seeds(self.grad_out(), call.outputs, call.results):
             self.set_grad_in("inputs", _flats(call.node.vjp(seeds), call.inputs) + call.anchor)
 
@@ -160,5 +160,5 @@ def _backend(op: Op, arrays: list[Array], active: list[bool]) -> Any:
     return first if tracked is None else tracked
 
 
-def _recording() -> bool:
+def _is_tracking() -> bool:
     return bool(dr.grad_enabled(tracked_zero(_ANY_TYPES.Float)))

@@ -13,7 +13,7 @@ import drjit as dr
 from ..._core import Body
 from ..._protocol import Array, Linearization, Mask, Target
 from .arrays import as_tensors
-from .graph import RECORDING, Graph
+from .graph import TRACKING, Graph
 from .nesting import Run, current
 from .private import FLAGS, flags, follow_other_threads
 
@@ -39,7 +39,7 @@ class DrJitTarget(Target):
         self, body: Body, inputs: list[Array], active: Mask, collect: bool
     ) -> tuple[list[Array], Linearization]:
         run = Run(collect)
-        with RECORDING:
+        with TRACKING:
             for tensor in itertools.compress(inputs, active):
                 dr.enable_grad(tensor)
             outputs = _run(body, inputs, run)

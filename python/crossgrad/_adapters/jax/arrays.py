@@ -18,7 +18,7 @@ _STREAMS: dict[Any, int | None] = {}
 
 
 def _export_again(array: Array) -> object:
-    """Only the sharding of an array on one device has a `_device`."""
+    """The shortcut. It raises for a sharding over a mesh, and for a device that is new to it."""
     if type(array) is not private.array_type or array.is_deleted():
         return None
     return private.export_capsule(array, _STREAMS[array._sharding._device])

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from ... import _core
-from ..._private import probe
+from ..._settings import jax_preallocates
+from . import private
 
 _PROBE = "crossgrad_stream"
-_started = probe("jax._src.xla_bridge", "backends_are_initialized")
 
 
 def compute_stream(device: Any) -> int:
@@ -43,9 +43,8 @@ def _probe(device: Any) -> int:
 
 
 def reserved_memory() -> str | None:
-    on_demand = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "") in ("false", "False", "0")
-    on_demand |= os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform"
-    if on_demand or (_started is not None and not _started()) or jax.default_backend() != "gpu":
+    is_idle = private.has_started is not None and not private.has_started()
+    if is_idle or not jax_preallocates(os.environ) or jax.default_backend() != "gpu":
         return None
     return (
         "JAX reserves most of the GPU's memory when it starts (75% by default), which other "

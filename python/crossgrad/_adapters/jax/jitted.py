@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from ..._core import Body
-from ..._protocol import Array, Mask
+from ..._protocol import Array, Derivatives, Mask
 from .inline import inline
-from .run import Derivatives, JaxRun, Linear, linearize
+from .run import JaxRun, Linear, linearize
 from .saving import frugal
 
 NEEDS_VALUES = (
@@ -38,7 +38,7 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
     """One run of a jitted body, or `None` if it must be run the slow way."""
     plan = body.plan
     if "programs" not in plan:
-        is_jitted = _is_jitted(body.function) or _is_model(body)
+        is_jitted = _is_known_jit(body.function) or _is_model(body)
         plan["programs"] = {} if is_jitted and not body.levels else None
     programs = plan["programs"]
     if programs is None:
@@ -78,7 +78,7 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
     return _CompiledRun(body, inputs, outputs, found, residuals, None)
 
 
-def _is_jitted(function: object) -> bool:
+def _is_known_jit(function: object) -> bool:
     """Others that look jitted may hold arrays that change, which a trace would freeze."""
     return type(function).__name__ in ("PjitFunction", "JitWrapped", "SimpleJitWrapped")
 

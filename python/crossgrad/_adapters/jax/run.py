@@ -11,10 +11,8 @@ import jax.numpy as jnp
 
 from ... import _replay
 from ..._core import Body
-from ..._protocol import Array, Calculus, FlatFunction, Linearization, Mask
+from ..._protocol import Array, Calculus, Derivatives, FlatFunction, Linearization, Mask
 from .arrays import adjoint, is_inexact
-
-Derivatives = Sequence[Array | None]
 
 
 def linearize(fn: FlatFunction, inputs: Sequence[Array], active: Mask) -> tuple[list[Array], Any]:
@@ -89,6 +87,8 @@ def _spread(derivatives: Sequence[Array], shapes: Sequence[Any]) -> Derivatives:
 
 
 class JaxRun(Linearization):
+    """`linear` is a `Linear` or a compiled pass, and `slope` is the residuals that it applies."""
+
     selective = False
 
     def __init__(

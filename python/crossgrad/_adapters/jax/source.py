@@ -38,9 +38,9 @@ _thread = _Thread()
 
 class JaxSource(Source):
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
-        arrays = [
-            _from_numpy(op, i, a) if type(a) is np.ndarray else a for i, a in enumerate(arrays)
-        ]
+        for index, array in enumerate(arrays):
+            if type(array) is np.ndarray:
+                arrays[index] = _from_numpy(op, index, array)
         if private.is_untraced is not None and private.is_untraced():
             return op.run(arrays)[0]
         results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, keyed=False)

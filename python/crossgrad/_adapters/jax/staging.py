@@ -104,11 +104,12 @@ def _lower(platform: str, ctx: Any, *operands: Any, op: Op, **layout: Any) -> An
     layout.pop("lease", None)
     _require_one_device(op, ctx.module_context.axis_context)
     _register_handler(platform)
-    site = Site(op, **layout, follows_call="witnesses" in layout and _is_fresh_key(operands[0]))
+    is_call = "witnesses" not in layout
+    site = Site(op, **layout, follows_call=not is_call and _is_fresh_key(operands[0]))
     # XLA holds a program's host callbacks until its last pending run ends, and so the site.
     ctx.module_context.add_host_callback(site.run)
     # The side effect keeps XLA from merging two calls, whose random draws would differ.
-    lower = jax.ffi.ffi_lowering(_HANDLER, has_side_effect="keyed" in layout)
+    lower = jax.ffi.ffi_lowering(_HANDLER, has_side_effect=is_call)
     return lower(ctx, *operands, site=np.int64(site.id))
 
 

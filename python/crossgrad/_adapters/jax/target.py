@@ -38,15 +38,13 @@ class JaxTarget(Target):
 
     def infer(self, body: Body, specs: Sequence[Spec]) -> Sequence[Spec] | None:
         # Tracing changes what a plain Python body means.
-        if not isinstance(body.function, jax.stages.Wrapped):
+        if not _is_jitted(body.function):
             return None
         shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs]
         return [spec_of(shape) for shape in jax.eval_shape(lambda *xs: body(*xs), *shapes)]
 
     def reads_on_one_stream(self, function: Callable[..., Any]) -> bool:
-        # `isinstance(function, jax.stages.Wrapped)` says the same, but slowly.
-        is_jitted = hasattr(function, "lower") and hasattr(function, "trace")
-        return is_jitted and not jax.config.jax_disable_jit
+        return _is_jitted(function) and not jax.config.jax_disable_jit
 
     def settings(self) -> object:
         return jax.enable_x64.value, jax.default_matmul_precision.value
@@ -55,3 +53,8 @@ class JaxTarget(Target):
     def under(self, settings: Any) -> Iterator[None]:
         with jax.enable_x64(settings[0]), jax.default_matmul_precision(settings[1]):
             yield
+
+
+def _is_jitted(function: object) -> bool:
+    """What `isinstance(function, jax.stages.Wrapped)` says, but quickly."""
+    return hasattr(function, "lower") and hasattr(function, "trace")

@@ -8,4 +8,6 @@ from .target import TensorFlowTarget
 
 batching.register()
 
-ADAPTER = Adapter("tf", ("tensorflow",), TensorFlowArrays(), TensorFlowTarget(), TensorFlowSource())
+ADAPTER = Adapter(
+    "tf", ("tensorflow", "keras"), TensorFlowArrays(), TensorFlowTarget(), TensorFlowSource()
+)

@@ -35,6 +35,10 @@ has_forward_mode = probe("torch._C", "_is_fwd_grad_enabled")
 is_legacy_batched = probe("torch._C", "_functorch.is_legacy_batchedtensor")
 add_batch_dim = probe("torch", "_add_batch_dim")
 remove_batch_dim = probe("torch", "_remove_batch_dim")
+raw_stream = probe("torch._C", "_cuda_getCurrentRawStream")
+get_device = probe("torch._C", "_cuda_getDevice")
+get_stream = probe("torch._C", "_cuda_getCurrentStream")
+set_stream = probe("torch._C", "_cuda_setStream")
 eval_frame = (
     probe("torch._C", "_dynamo.eval_frame")
     if probe("torch._C", "_dynamo.eval_frame._FrameExecStrategy") is not None

@@ -18,7 +18,7 @@ import torch
 
 from ..._core import Tree
 from ..._modules.functional import Weights
-from .run import _graph
+from .run import graph_nodes
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor)
@@ -126,7 +126,7 @@ class Substitution:
     def _verify(self, out: object) -> None:
         """Refuses a model that reached the original's weights, as through a global variable."""
         outputs = [y for y in Tree.flatten(out)[1] if getattr(y, "requires_grad", False)]
-        for node in _graph(outputs):
+        for node in graph_nodes(outputs):
             if name := self.originals.get(id(getattr(node, "variable", None))):
                 raise RuntimeError(
                     f'{self.name}: the model reads "{name}" from the original module, so that '

@@ -11,11 +11,9 @@ import torch
 
 from ... import _replay
 from ..._core import Body
-from ..._protocol import Array, Calculus, FlatFunction, Linearization, Mask
+from ..._protocol import Array, Calculus, Derivatives, FlatFunction, Linearization, Mask
 from . import private
 from .journal import uncompiled
-
-Derivatives = Sequence[Array | None]
 
 
 def is_recording() -> bool:
@@ -103,7 +101,7 @@ class TorchRun(Linearization):
     def nbytes(self) -> int:
         outside = {t.untyped_storage().data_ptr() for t in (*self.primals, *self.outputs)}
         sizes = {}
-        for node in _graph(self.outputs):
+        for node in graph_nodes(self.outputs):
             for tensor in _saved_by(node):
                 if not isinstance(tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
                     sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -111,7 +109,7 @@ class TorchRun(Linearization):
 
     def _kinds(self) -> set[type]:
         """The types of the graph's nodes, once no compiled one is left."""
-        kinds = set(map(type, _graph(self.outputs)))
+        kinds = set(map(type, graph_nodes(self.outputs)))
         if not any(cls.__name__ == "CompiledFunction" for cls in _custom_functions(kinds)):
             return kinds
         self._rerun_uncompiled()
@@ -294,7 +292,7 @@ def _is_singular_at_zero(kind: type) -> bool:
     return kind.__name__.startswith("Logcumsumexp")
 
 
-def _graph(outputs: Sequence[Array]) -> list[Any]:
+def graph_nodes(outputs: Sequence[Array]) -> list[Any]:
     seen = {output.grad_fn for output in outputs}
     nodes = [node for node in seen if node is not None]
     for node in nodes:

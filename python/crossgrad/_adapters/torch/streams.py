@@ -9,32 +9,27 @@ from typing import Any
 
 import torch
 
-from ..._private import probe
-
-_raw_stream = probe("torch._C", "_cuda_getCurrentRawStream")
-_get_device = probe("torch._C", "_cuda_getDevice")
-_get_stream = probe("torch._C", "_cuda_getCurrentStream")
-_set_stream = probe("torch._C", "_cuda_setStream")
+from . import private
 
 
 def current(device: int) -> int:
     # A tensor that came through DLPack does not start torch's CUDA state, which has generators.
-    if _raw_stream is None or not torch.cuda.default_generators:
+    if private.raw_stream is None or not torch.cuda.default_generators:
         return int(torch.cuda.current_stream(device).cuda_stream)
-    return int(_raw_stream(device))
+    return int(private.raw_stream(device))
 
 
 def switch(
     device: int, stream: int, capturing: bool
 ) -> contextlib.AbstractContextManager[object] | None:
     is_current = (current(device) or 1) == stream
-    on_device = (_get_device or torch.cuda.current_device)() == device
+    on_device = (private.get_device or torch.cuda.current_device)() == device
     if is_current:
         return None if on_device else torch.cuda.device(device)
     if capturing:
         # torch's allocator would know nothing of a capture that another framework began.
         return None
-    if on_device and _get_stream is not None and _set_stream is not None:
+    if on_device and private.get_stream is not None and private.set_stream is not None:
         return _QuickSwitch(_foreign_stream(device, stream))
     return _switched(device, stream)
 
@@ -58,8 +53,8 @@ class _QuickSwitch:
 
     def __enter__(self) -> None:
         stream = self._stream
-        self._previous = _get_stream(stream.device_index)
-        _set_stream(stream.stream_id, stream.device_index, stream.device_type)
+        self._previous = private.get_stream(stream.device_index)
+        private.set_stream(stream.stream_id, stream.device_index, stream.device_type)
 
     def __exit__(self, *error: object) -> None:
-        _set_stream(*self._previous)
+        private.set_stream(*self._previous)

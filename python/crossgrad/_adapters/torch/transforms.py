@@ -8,10 +8,8 @@ from typing import Any
 import torch
 
 from ..._core import Node, Op
-from ..._protocol import Array, Mask
+from ..._protocol import Array, Derivatives, Mask
 from . import private
-
-Derivatives = Sequence[Array | None]
 
 _UNTRACKED = -1
 _ANY_LEVEL = 1 << 30

@@ -21,7 +21,6 @@ from .program import Program, Result, symbols
 
 # Shapes are fitted at several times the first sizes, on made-up data for some targets.
 _MAX_SAMPLE = 1 << 24
-_GROWTH = 6
 _UNKNOWN_SIZE = 8
 
 _latest = threading.local()
@@ -100,7 +99,7 @@ class _Staging:
         program.anchored = may_anchor and self._captures()
 
     def _check_direction(self) -> None:
-        options = self.program.wrapped._recipe[1]
+        options = self.program.wrapped._definition[1]
         has_rules = options["jvp"] or options["vjp"]
         source = options["source"] or ("torch" if self.tensors else None)
         if source != "torch" or (options["target"] == source and not has_rules):
@@ -173,7 +172,9 @@ class _Staging:
         self.free = free
         hints = {symbol: self.hints[symbol] for symbol in free}
         varying = {place for places in free.values() for place in places}
-        grown = {p: size * _GROWTH if p in varying else size for p, size in self.hints.items()}
+        grown = {
+            p: size * _shapes.GROWTH if p in varying else size for p, size in self.hints.items()
+        }
         largest = max((math.prod(self._shape(n, grown)) for n in self.program.order), default=0)
         with contextlib.suppress(Exception):
             first = hints if largest <= _MAX_SAMPLE else None
@@ -193,13 +194,13 @@ class _Staging:
         pairs = zip(self.free.values(), specs[0].shape)
         sizes = self.hints | {place: size for places, size in pairs for place in places}
         result, results = self._probe(sizes, self.float_hints)
-        # A number in the result may follow a size. The outline of another rank tells the caller.
+        # A number in the result may follow a size. An extra spec makes `_shapes` refuse the fit.
         return results if result == self.program.result else [*results, Spec((), "bool")]
 
     def _captures(self) -> bool:
         """Whether the body may close over weights that collect gradients."""
         wrapped = self.program.wrapped
-        if not wrapped._target.captures or wrapped._recipe[1]["out"] is not None:
+        if not wrapped._target.captures or wrapped._definition[1]["out"] is not None:
             return bool(wrapped._target.captures)
         source = framework_of(torch.zeros(0, device="cpu"))
         assert source is not None

@@ -10,11 +10,11 @@ use crossgrad_adapter::{CopyReason, Device, Error, Tensor, cuda};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
+use super::{Saved, Site};
 use crate::convert::on_host;
 use crate::crossing::{Outbound, report};
 use crate::gpu::check_fit;
 use crate::residuals::{Words, key_tensor, read_key};
-use crate::site::{Saved, Site};
 use crate::streams::{self, Reader};
 use crate::support::{Object, expect_count, helper, present, raise, with};
 
@@ -87,10 +87,7 @@ fn execute_site(py: Python<'_>, site: &Site, frame: &Frame) -> PyResult<()> {
             }
             return write_results(py, site, frame, outcome.outputs);
         }
-        let recipe = &site.op().recipe;
-        expect_count("arguments", frame.arguments.len(), 1 + site.witnesses + recipe.arity())?;
-        let (witnesses, inputs) = frame.arguments[1..].split_at(site.witnesses);
-        let (primals, seeds) = inputs.split_at(recipe.primals());
+        let [witnesses, primals, seeds] = site.split(&frame.arguments)?;
         let saved = Saved {
             addresses: Some(primals.iter().map(Tensor::address).collect()),
             export: || Ok((borrow(witnesses), borrow(primals))),

@@ -1,24 +1,26 @@
 //! An operation's place in compiled code, where a call and its derivatives run apart.
 
+mod arrays;
+pub mod handler;
+
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 
-use crossgrad_adapter::{Device, Dtype, Spec};
+use crossgrad_adapter::Dtype;
 use crossgrad_tape::{Mask, Mode, Recipe, Step};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
-use crate::aliasing::mark_overlaps;
 use crate::call::{Call, Outcome};
-use crate::convert::{agree, on_host};
-use crate::crossing::{Delivery, Outbound, export};
+use crate::convert::agree;
+use crate::crossing::Outbound;
 use crate::derivative::{self, Placed};
 use crate::lending::{Lender, Loan, Receipt};
 use crate::node::Node;
 use crate::op::Op;
-use crate::residuals::{NO_KEY, Words, random, read_key};
+use crate::residuals::{NO_KEY, Words, random};
 use crate::spec::PySpec;
 use crate::streams::Reader;
 use crate::support::{Object, expect_count, helper, lock, with};
@@ -35,6 +37,7 @@ struct Lessons {
     draws_random: Option<bool>,
     /// The bytes of the inputs and outputs, and of all residuals, when they were last measured.
     bytes: Option<(usize, usize)>,
+    /// Whether it has found residuals before.
     has_read: bool,
 }
 
@@ -43,35 +46,35 @@ pub struct Site {
     #[pyo3(get)]
     id: i64,
     op: Py<Op>,
-    pub keyed: bool,
-    pub witnesses: usize,
+    keyed: bool,
+    witnesses: usize,
     /// Whether it is a derivative that runs once after each run of its call, in the same program.
     follows_call: bool,
     /// The source's setting as it was when the program was traced.
-    pub disabled_64_bit: Option<String>,
+    disabled_64_bit: Option<String>,
     recipe: Mutex<Recipe>,
     lessons: Mutex<Lessons>,
     lender: Lender,
 }
 
 /// What a derivative has of its call, besides the key.
-pub struct Saved<F> {
+struct Saved<F> {
     /// The addresses of the call's inputs, if XLA holds them.
-    pub addresses: Option<Vec<usize>>,
+    addresses: Option<Vec<usize>>,
     /// Exports the call's results and inputs, after a miss.
-    pub export: F,
+    export: F,
 }
 
 impl Site {
-    pub fn op(&self) -> &Op {
+    fn op(&self) -> &Op {
         self.op.get()
     }
 
-    pub fn call(&self) -> &Call {
+    fn call(&self) -> &Call {
         self.op().call.get()
     }
 
-    pub fn is_call(&self) -> bool {
+    fn is_call(&self) -> bool {
         self.op().recipe.steps.is_empty()
     }
 
@@ -80,7 +83,7 @@ impl Site {
     }
 
     /// Makes room for a run's residuals, and runs `block` with the loan that its memory needs.
-    pub fn begin<T>(
+    fn begin<T>(
         &self,
         py: Python<'_>,
         run: Option<i64>,
@@ -98,7 +101,7 @@ impl Site {
         }
     }
 
-    pub fn run_call(
+    fn run_call(
         &self,
         py: Python<'_>,
         inputs: Vec<Outbound>,
@@ -142,7 +145,7 @@ impl Site {
     }
 
     /// `None` stands for zeros.
-    pub fn run_derivative(
+    fn run_derivative(
         &self,
         py: Python<'_>,
         key: Words,
@@ -165,7 +168,7 @@ impl Site {
             .filter(|node| self.is_readable(node.get(), saved.addresses, loan));
         crate::trace::residuals(call, node.is_some());
         if let Some(node) = node {
-            if self.is_last_reader() {
+            if self.is_last_pass() {
                 op.ledger.remove(key);
                 if let [Step::Derive { mode: Mode::Vjp, .. }] = op.recipe.steps[..] {
                     node.get().linearization(py).call_method0(intern!(py, "_expect_last_vjp"))?;
@@ -187,8 +190,9 @@ impl Site {
             if drew_anew || !agree(py, &outcome.outputs, &witnesses)? {
                 return Err(PyRuntimeError::new_err(format!(
                     "{}: the residuals of this call are gone, and a second run of the body cannot \
-                     reproduce the first. Raise the budget with crossgrad.set_residual_budget, or \
-                     run the backward pass before the call's next step.",
+                     reproduce the first. Raise the budget with crossgrad.set_residual_budget, \
+                     run the backward pass before the call's next step, or pass the body's random \
+                     state as an argument.",
                     call.name()
                 )));
             }
@@ -197,11 +201,11 @@ impl Site {
     }
 
     /// Whether no other pass will want the residuals that this one reads. The program may also
-    /// return the key, so its first run leaves them, and gives other readers time to show up.
-    fn is_last_reader(&self) -> bool {
+    /// return the key, so its first pass leaves them, and gives other derivatives time to show up.
+    fn is_last_pass(&self) -> bool {
         self.follows_call
             && std::mem::replace(&mut lock(&self.lessons).has_read, true)
-            && !self.op().ledger.has_other_readers()
+            && !self.op().ledger.has_other_derivatives()
     }
 
     /// Whether the node's inputs are still where its residuals expect them.
@@ -216,7 +220,7 @@ impl Site {
         in_place || receipt.copied
     }
 
-    pub fn result_label(&self, py: Python<'_>, i: usize) -> String {
+    fn result_label(&self, py: Python<'_>, i: usize) -> String {
         match self.is_call() {
             true => self.call().output_label(py, i),
             false => format!("{}: a derivative", self.call().name()),
@@ -224,70 +228,28 @@ impl Site {
     }
 
     /// Whether the program takes results of type `found` as `expected`.
-    pub fn narrows(&self, found: Dtype, expected: Dtype) -> bool {
+    fn narrows(&self, found: Dtype, expected: Dtype) -> bool {
         self.disabled_64_bit.is_some() && found.narrowed() == Some(expected)
     }
 
-    fn call_on_arrays<'py>(
-        &self,
-        py: Python<'py>,
-        arrays: &[Object<'py>],
-        reader: Reader<'_>,
-    ) -> PyResult<Vec<Placed>> {
-        let inputs = self.call().export_inputs(py, arrays)?;
-        let spans: Vec<_> = inputs.iter().map(|input| input.tensor.span()).collect();
-        let (mut outcome, key) =
-            self.begin(py, None, |loan| self.run_call(py, inputs, loan, reader))?;
-        mark_overlaps(outcome.outputs.iter_mut(), spans.into_iter());
-        let mut results: Vec<_> =
-            outcome.outputs.into_iter().map(|output| (output, outcome.home)).collect();
-        if self.keyed {
-            let key = self.op().ledger.key_of_unnamed_run(key)?;
-            results.push((Outbound::ready_on(key, None), None));
-        }
-        Ok(results)
+    /// A derivative's operands after its key: the call's results, the call's inputs, and the seeds.
+    fn split<'a, T>(&self, operands: &'a [T]) -> PyResult<[&'a [T]; 3]> {
+        let recipe = &self.op().recipe;
+        expect_count("operands", operands.len(), 1 + self.witnesses + recipe.arity())?;
+        let (witnesses, inputs) = operands[1..].split_at(self.witnesses);
+        let (primals, seeds) = inputs.split_at(recipe.primals());
+        Ok([witnesses, primals, seeds])
     }
 
-    fn derivative_on_arrays<'py>(
-        &self,
-        py: Python<'py>,
-        arrays: &[Object<'py>],
-        reader: Reader<'_>,
-    ) -> PyResult<Vec<Placed>> {
-        let (op, call) = (self.op(), self.call());
-        expect_count("arrays", arrays.len(), 1 + self.witnesses + op.recipe.arity())?;
-        let (witnesses, inputs) = arrays[1..].split_at(self.witnesses);
-        let (primals, seeds) = inputs.split_at(op.recipe.primals());
-        let label = || format!("{}: a saved value", call.name());
-        let inspect = |array| export(array, Reader::Stream(None), &label);
-        let inspect_all = |arrays: &[Object<'py>]| {
-            arrays
-                .iter()
-                .map(|array| export(array, Reader::Stream(None), &label))
-                .collect::<PyResult<Vec<_>>>()
-        };
-        let key = read_key(&on_host(py, &inspect(&arrays[0])?, &label)?)?;
-        let saved = Saved {
-            addresses: None,
-            export: || Ok((inspect_all(witnesses)?, call.export_inputs(py, primals)?)),
-        };
-        if let Some(results) =
-            self.run_derivative(py, key, saved, op.export_seeds(seeds)?, None, reader)?
-        {
-            return Ok(results);
-        }
-        let (witnesses, inputs) = (inspect_all(witnesses)?, inspect_all(inputs)?);
-        let specs = |data: &[Outbound]| {
-            data.iter().map(|data| data.tensor.spec().clone()).collect::<Vec<_>>()
-        };
-        let device = inputs.last().map(|seed| seed.tensor.device()).unwrap_or(Device::Host);
-        let zeros = |spec: Spec| {
-            Ok((inspect_all(&[call.source.get().zeros(py, &spec, device)?])?.remove(0), None))
-        };
-        derivative::result_specs(&op.recipe.steps, &specs(&inputs), &specs(&witnesses))?
-            .into_iter()
-            .map(zeros)
-            .collect()
+    fn find(py: Python<'_>, id: i64) -> PyResult<Bound<'_, Self>> {
+        let reference = lock(&SITES).get(&id).map(|reference| reference.bind(py).clone());
+        let site = reference.map(|reference| reference.upgrade_as::<Self>()).transpose()?;
+        site.flatten().ok_or_else(|| {
+            PyValueError::new_err(
+                "crossgrad: this program calls a wrapped function that does not exist in this \
+                 process. A compiled program cannot be saved with its wrapped calls: trace it again.",
+            )
+        })
     }
 }
 
@@ -303,7 +265,7 @@ impl Site {
     ) -> PyResult<Bound<'_, Self>> {
         let py = op.py();
         if !follows_call && !op.get().recipe.steps.is_empty() {
-            op.get().ledger.note_other_reader();
+            op.get().ledger.note_other_derivative();
         }
         let site = Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
@@ -322,18 +284,6 @@ impl Site {
         Ok(site)
     }
 
-    #[staticmethod]
-    pub fn find(py: Python<'_>, id: i64) -> PyResult<Bound<'_, Self>> {
-        let reference = lock(&SITES).get(&id).map(|reference| reference.bind(py).clone());
-        let site = reference.map(|reference| reference.upgrade_as::<Self>()).transpose()?;
-        site.flatten().ok_or_else(|| {
-            PyValueError::new_err(
-                "crossgrad: this program calls a wrapped function that does not exist in this \
-                 process. A compiled program cannot be saved with its wrapped calls: trace it again.",
-            )
-        })
-    }
-
     fn track(&self, mut inputs: Mask) {
         let mut recipe = lock(&self.recipe);
         inputs.resize(recipe.primals(), false);
@@ -347,24 +297,7 @@ impl Site {
         arrays: Vec<Object<'py>>,
         specs: Option<Vec<PySpec>>,
     ) -> PyResult<Vec<Object<'py>>> {
-        crate::gate::drain(py);
-        let (call, source) = (self.call(), self.call().source.get());
-        let reader = Reader::Framework(source);
-        let results = match self.is_call() {
-            true => self.call_on_arrays(py, &arrays, reader)?,
-            false => self.derivative_on_arrays(py, &arrays, reader)?,
-        };
-        let deliver = |(i, (result, device)): (usize, (Outbound, _))| {
-            let label = || self.result_label(py, i);
-            let result = result.fit(py, Delivery::to(source).on(device), &label)?;
-            match specs.as_ref().and_then(|specs| specs.get(i)) {
-                Some(spec) if spec.0 != *result.tensor.spec() => {
-                    Err(call.unexpected(&label(), result.tensor.spec(), &spec.0))
-                }
-                _ => result.load(py, source, &label),
-            }
-        };
-        results.into_iter().enumerate().map(deliver).collect()
+        self.run_on_arrays(py, &arrays, specs)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

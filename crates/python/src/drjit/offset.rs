@@ -11,7 +11,7 @@ const HEADER_AT: usize = size_of::<PyObject>();
 /// Learned from a sample. The word after Python's own header says where a binding's C++ value
 /// lies, so any tensor of floats that has the sample's word has its layout too. The converse does
 /// not hold: Dr.Jit 1.3 leaves a bit of that word uninitialised.
-pub struct Layout {
+pub struct IndexOffset {
     header: u64,
     index_at: usize,
 }
@@ -23,7 +23,7 @@ unsafe fn word(object: &Object<'_>, offset: usize) -> *mut u64 {
     unsafe { object.as_ptr().byte_add(offset).cast() }
 }
 
-impl Layout {
+impl IndexOffset {
     /// `None` unless exactly one of the sample's words is `index`.
     pub fn of(sample: &Object<'_>, index: u64) -> PyResult<Option<Self>> {
         let size: usize = sample.get_type().getattr("__basicsize__")?.extract()?;
@@ -41,7 +41,8 @@ impl Layout {
     /// # Safety
     /// `tensor` must be a differentiable tensor of floats.
     pub unsafe fn index_of(&self, tensor: &Object<'_>) -> Option<u64> {
-        // SAFETY: those are one C++ template, so the tensor is as long as the sample.
+        // SAFETY: every instance has the header. One with the sample's holds its value in itself,
+        // and the values are all of one C++ template.
         unsafe {
             let is_inside = word(tensor, HEADER_AT).read() == self.header;
             is_inside.then(|| word(tensor, self.index_at).read())

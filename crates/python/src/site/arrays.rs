@@ -1,0 +1,97 @@
+//! Runs a site on the source's own arrays, for a program that calls back through Python.
+
+use crossgrad_adapter::{Device, Spec};
+use pyo3::prelude::*;
+
+use super::{Saved, Site};
+use crate::aliasing::mark_overlaps;
+use crate::convert::on_host;
+use crate::crossing::{Delivery, Outbound, export};
+use crate::derivative::{self, Placed};
+use crate::residuals::read_key;
+use crate::spec::PySpec;
+use crate::streams::Reader;
+use crate::support::Object;
+
+impl Site {
+    pub(super) fn run_on_arrays<'py>(
+        &self,
+        py: Python<'py>,
+        arrays: &[Object<'py>],
+        specs: Option<Vec<PySpec>>,
+    ) -> PyResult<Vec<Object<'py>>> {
+        crate::gate::drain(py);
+        let (call, source) = (self.call(), self.call().source.get());
+        let reader = Reader::Framework(source);
+        let results = match self.is_call() {
+            true => self.call_on_arrays(py, arrays, reader)?,
+            false => self.derivative_on_arrays(py, arrays, reader)?,
+        };
+        let deliver = |(i, (result, device)): (usize, (Outbound, _))| {
+            let label = || self.result_label(py, i);
+            let result = result.fit(py, Delivery::to(source).on(device), &label)?;
+            match specs.as_ref().and_then(|specs| specs.get(i)) {
+                Some(spec) if spec.0 != *result.tensor.spec() => {
+                    Err(call.unexpected(&label(), result.tensor.spec(), &spec.0))
+                }
+                _ => result.load(py, source, &label),
+            }
+        };
+        results.into_iter().enumerate().map(deliver).collect()
+    }
+
+    fn call_on_arrays<'py>(
+        &self,
+        py: Python<'py>,
+        arrays: &[Object<'py>],
+        reader: Reader<'_>,
+    ) -> PyResult<Vec<Placed>> {
+        let inputs = self.call().export_inputs(py, arrays)?;
+        let spans: Vec<_> = inputs.iter().map(|input| input.tensor.span()).collect();
+        let (mut outcome, key) =
+            self.begin(py, None, |loan| self.run_call(py, inputs, loan, reader))?;
+        mark_overlaps(outcome.outputs.iter_mut(), spans.into_iter());
+        let mut results: Vec<_> =
+            outcome.outputs.into_iter().map(|output| (output, outcome.home)).collect();
+        if self.keyed {
+            let key = self.op().ledger.key_of_unnamed_run(key)?;
+            results.push((Outbound::ready_on(key, None), None));
+        }
+        Ok(results)
+    }
+
+    fn derivative_on_arrays<'py>(
+        &self,
+        py: Python<'py>,
+        arrays: &[Object<'py>],
+        reader: Reader<'_>,
+    ) -> PyResult<Vec<Placed>> {
+        let (op, call) = (self.op(), self.call());
+        let [witnesses, primals, seeds] = self.split(arrays)?;
+        let label = || format!("{}: a saved value", call.name());
+        let inspect = |array: &Object<'py>| export(array, Reader::Stream(None), &label);
+        let inspect_all =
+            |arrays: &[Object<'py>]| arrays.iter().map(inspect).collect::<PyResult<Vec<_>>>();
+        let key = read_key(&on_host(py, &inspect(&arrays[0])?, &label)?)?;
+        let saved = Saved {
+            addresses: None,
+            export: || Ok((inspect_all(witnesses)?, call.export_inputs(py, primals)?)),
+        };
+        if let Some(results) =
+            self.run_derivative(py, key, saved, op.export_seeds(seeds)?, None, reader)?
+        {
+            return Ok(results);
+        }
+        let (witnesses, inputs) =
+            (inspect_all(witnesses)?, inspect_all(&arrays[1 + self.witnesses..])?);
+        let specs = |data: &[Outbound]| {
+            data.iter().map(|data| data.tensor.spec().clone()).collect::<Vec<_>>()
+        };
+        let device = inputs.last().map(|seed| seed.tensor.device()).unwrap_or(Device::Host);
+        let zeros = |spec: Spec| Ok((inspect(&call.source.get().zeros(py, &spec, device)?)?, None));
+        derivative::result_specs(&op.recipe.steps, &specs(&inputs), &specs(&witnesses))?
+            .into_iter()
+            .map(zeros)
+            .collect()
+    }
+}
