@@ -63,10 +63,26 @@ class Row:
 
 @dataclasses.dataclass
 class Step:
-    """`run` does the work and waits for it. `read` turns its result into NumPy arrays."""
+    """`start` queues the work. `wait` and `read`, which gives NumPy arrays, take its result."""
 
-    run: Callable[[], object]
+    start: Callable[[], object]
+    wait: Callable[[object], object]
     read: Callable[[object], list[np.ndarray]]
+
+    def run(self):
+        result = self.start()
+        self.wait(result)
+        return result
+
+    def repeated(self, count):
+        """So many steps to one wait, as in a training loop that seldom reads a loss."""
+
+        def start():
+            for _ in range(count - 1):
+                self.start()
+            return self.start()
+
+        return dataclasses.replace(self, start=start)
 
 
 def require_equal(steps, tolerance=1e-4):

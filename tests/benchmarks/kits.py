@@ -25,12 +25,7 @@ class Kit:
         return fn
 
     def step(self, run):
-        def waited():
-            results = run()
-            self.wait(results)
-            return results
-
-        return Step(waited, lambda results: [self.numpy(result) for result in results])
+        return Step(run, self.wait, lambda results: [self.numpy(result) for result in results])
 
     def plain_step(self, fn, inputs):
         arrays = [self.array(values) for values in inputs]

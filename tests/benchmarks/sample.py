@@ -73,6 +73,9 @@ def main():
             step = direction.source.forward_step(fn, *work.inputs, work.cotangent)
         else:
             step = direction.reverse_step(fn)
+        if name.startswith("torch"):
+            # A caller that waits for torch's GPU thread would take most of the samples.
+            direction.source.torch.autograd.set_multithreading_enabled(False)
         print(f"\n{name}")
         report(stacks_of(step.run, options.seconds))
 

@@ -1,39 +1,38 @@
 """ResNet-18 in training mode through `wrap_module`, beside torch's own step and wrap-torch2jax."""
 
 import copy
+import functools
 import importlib.util
 
 import numpy as np
 
-from harness import Baseline, Figure, Row, Step, require_equal, time_steps
+from harness import Row, Step, require_equal
 from kits import kit
-from rows.steps import OVER_OWN
+from rows.steps import OVER_OWN, beside_own
 
 IMAGES = {"cpu": (16, 3, 64, 64), "cuda": (256, 3, 224, 224)}
 # What the steps are compared by: the last layer's gradient, which rounding does not blur.
 CHECKED = "fc.weight"
 
 
-def resnet_step(settings):
+def resnet_steps(device):
     import jax
     import timm
     import torch
 
     import crossgrad as cg
 
-    in_torch, in_jax = kit("torch", settings.device), kit("jax.jit", settings.device)
+    in_torch, in_jax = kit("torch", device), kit("jax.jit", device)
     torch.manual_seed(0)
-    model = timm.create_model("resnet18", zero_init_last=False).to(settings.device)
-    shape, random = IMAGES[settings.device], np.random.default_rng(0)
+    model = timm.create_model("resnet18", zero_init_last=False).to(device)
+    shape, random = IMAGES[device], np.random.default_rng(0)
     images, seed = (random.standard_normal(s, "float32") for s in (shape, (shape[0], 1000)))
     names, weights = zip(*model.named_parameters())
     own_batch = in_torch.array(images), in_torch.array(seed)
     batch = in_jax.array(images), in_jax.array(seed)
 
     def own():
-        gradients = torch.autograd.grad(model(own_batch[0]), weights, own_batch[1])
-        in_torch.wait(gradients)
-        return gradients[names.index(CHECKED)]
+        return torch.autograd.grad(model(own_batch[0]), weights, own_batch[1])
 
     net = cg.wrap_module(copy.deepcopy(model), "jax")
 
@@ -43,21 +42,21 @@ def resnet_step(settings):
             _, pullback, state = jax.vjp(lambda p: apply(p, state, images), params, has_aux=True)
             return pullback(seed)[0], state
 
-        def run():
-            return jax.block_until_ready(step(net.params, net.state, *batch))[0][CHECKED]
+        start = functools.partial(step, net.params, net.state, *batch)
+        return Step(start, jax.block_until_ready, lambda result: [in_jax.numpy(result[0][CHECKED])])
 
-        return Step(run, lambda gradient: [in_jax.numpy(gradient)])
-
-    steps = {"own": Step(own, lambda gradient: [in_torch.numpy(gradient)])}
+    checked = names.index(CHECKED)
+    steps = {"own": Step(own, in_torch.wait, lambda result: [in_torch.numpy(result[checked])])}
     steps["crossgrad"] = compiled(net.apply)
     if importlib.util.find_spec("wrap_torch2jax"):
         steps["peer"] = compiled(peer(copy.deepcopy(model), own_batch[0]))
-    require_equal(steps, 1e-2 if settings.device == "cuda" else 1e-4)
+    require_equal(steps, 1e-2 if device == "cuda" else 1e-4)
+    return steps
 
-    times = time_steps(settings, steps)
-    baselines = [Baseline("wrap-torch2jax", times["peer"], 1, peer=True)] if "peer" in times else []
-    baselines.append(Baseline("target's own", times["own"], OVER_OWN[settings.device]))
-    return [Figure("µs", times["crossgrad"], baselines)]
+
+def measure(settings):
+    steps = resnet_steps(settings.device)
+    return beside_own(settings, steps, "wrap-torch2jax", OVER_OWN[settings.device])
 
 
 def peer(model, images):
@@ -76,4 +75,4 @@ def peer(model, images):
     return lambda params, state, images: (call(params, images), state)
 
 
-ROWS = [Row("resnet/jax.jit-torch", resnet_step)]
+ROWS = [Row("resnet/jax.jit-torch", measure)]

@@ -21,6 +21,7 @@ TIMES_FASTER = {  # on the CPU, on the GPU
 }
 OVER_FLOOR = 1.5
 OVER_OWN = {"cpu": 1.15, "cuda": 1.05}
+STEPS_TO_A_WAIT = 8
 
 COMPILED = [
     ("jax.jit", "torch"),
@@ -36,32 +37,47 @@ MODELS = [*MODELS_WITH_GOALS, ("tf.function", "torch"), ("torch.compile", "jax")
 COMPILED_WITH_PEER = [("jax.jit", "torch"), ("jax.jit", "tf"), ("tf.function", "jax")]
 
 
-def timed(settings, source, target, workload, with_floor):
-    direction = Direction(source, target, workload, settings.device)
+def steps_of(direction, source, target):
+    """The steps by side, once they are seen to agree, and the peer's label."""
     steps = {"own": direction.own_step(), "crossgrad": direction.reverse_step(direction.wrapped())}
     peer = direction.peer() if source in NAMES or (source, target) in COMPILED_WITH_PEER else None
     if peer:
         steps["peer"] = peer[1]
     require_equal(steps, direction.work.tolerance)
-    if with_floor:
-        steps["empty"] = direction.reverse_step(direction.source.empty_function())
-    return time_steps(settings, steps), peer and peer[0]
+    return steps, peer and peer[0]
 
 
 def small_step(settings, source, target):
-    times, peer = timed(settings, source, target, small, with_floor=True)
+    direction = Direction(source, target, small, settings.device)
+    steps, peer = steps_of(direction, source, target)
+    steps["empty"] = direction.reverse_step(direction.source.empty_function())
+    times = time_steps(settings, steps)
     goal = TIMES_FASTER.get((source, target), (1, 1))[settings.device == "cuda"]
     baselines = [Baseline(peer, times["peer"], goal, peer=True)] if peer else []
     baselines.append(Baseline("floor", added(times["own"], times["empty"]), OVER_FLOOR))
     return [Figure("µs", times["crossgrad"], baselines)]
 
 
+def beside_own(settings, steps, peer, goal):
+    """A large step's figures. On a GPU, a wait after each step exposes the host's share of it."""
+
+    def figure(steps, goal, detail=""):
+        times = time_steps(settings, steps)
+        baselines = [Baseline(peer, times["peer"], 1, peer=True)] if "peer" in times else []
+        baselines.append(Baseline("target's own", times["own"], goal))
+        return Figure("µs", times["crossgrad"], baselines, detail)
+
+    figures = [figure(steps, goal)]
+    if settings.device == "cuda":
+        loops = {side: step.repeated(STEPS_TO_A_WAIT) for side, step in steps.items()}
+        figures.append(figure(loops, None, f"{STEPS_TO_A_WAIT} steps to a wait"))
+    return figures
+
+
 def model_step(settings, source, target):
-    times, peer = timed(settings, source, target, model, with_floor=False)
+    steps, peer = steps_of(Direction(source, target, model, settings.device), source, target)
     goal = OVER_OWN[settings.device] if (source, target) in MODELS_WITH_GOALS else None
-    baselines = [Baseline(peer, times["peer"], 1, peer=True)] if peer else []
-    baselines.append(Baseline("target's own", times["own"], goal))
-    return [Figure("µs", times["crossgrad"], baselines)]
+    return beside_own(settings, steps, peer, goal)
 
 
 ROWS = [
