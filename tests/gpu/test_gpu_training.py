@@ -91,6 +91,25 @@ def test_a_compiled_model_step_matches_torch_and_never_waits():
     assert_close(list(model.state_dict().values()), list(twin.state_dict().values()))
 
 
+def test_buffers_of_each_type_reach_a_model_exactly():
+    class Counters(torch.nn.Module):
+        def forward(self, x):
+            for buffer in self.buffers():
+                buffer += 1
+            return x
+
+    model, starts = Counters(), {"int64": 2**30 + 1, "int32": 2**24 + 1, "uint8": 7, "bfloat16": 3}
+    starts |= {"float32": 2**23 + 1, "float16": 0.5, "complex64": 1j}
+    for dtype, start in starts.items():
+        for n, shape in enumerate([(), (3, 2), (0,)]):
+            buffer = torch.full(shape, start + n, dtype=getattr(torch, dtype), device="cuda")
+            model.register_buffer(f"{dtype}_{n}", buffer)
+    expected = {name: (buffer + 1).tolist() for name, buffer in model.named_buffers()}
+    net = cg.wrap_module(model, "jax")
+    _, state = net.apply(net.params, net.state, jax.numpy.ones(1))
+    assert {name: value.tolist() for name, value in state.items()} == expected
+
+
 def test_a_jax_array_can_be_donated_right_after_a_call():
     double = cg.wrap("jax", "torch")(lambda x: x + x)
     update = jax.jit(lambda x, y: x + y, donate_argnums=0)

@@ -9,7 +9,11 @@ import torch
 
 from ..._modules.bridge import Bridge
 from ..._modules.functional import Functional, Weights, has_parameter
+from . import private, transforms
 from .replica import Substitution
+
+# The GPU's kernel for many copies lacks some of the other types.
+_COPIED_TOGETHER = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 
 
 def functional(module: object) -> Functional | None:
@@ -57,7 +61,7 @@ class _TorchForm(Functional):
         if self.takes_training and training is not None:
             kwargs = {**kwargs, "training": training}
         # Modules write to their buffers, and BatchNorm's kernel does so without saying.
-        buffers = {name: _writable(weights[name], dtype) for name, dtype in self.dtypes.items()}
+        buffers = _writable(weights, self.dtypes)
         # An RNN, which runs in place, repacks its weights on a GPU without changing them.
         watched = () if self.substitution.in_place else weights.keys() - buffers.keys()
         versions = {n: weights[n]._version for n in watched if not weights[n].is_inference()}
@@ -77,9 +81,24 @@ class _TorchForm(Functional):
         return self.module
 
 
-def _writable(buffer: Any, dtype: Any) -> Any:
-    """A copy, in which an integer that the source has narrowed has its own type again."""
-    return buffer.detach().to(buffer.dtype if buffer.is_floating_point() else dtype, copy=True)
+def _writable(weights: Weights, dtypes: dict[str, Any]) -> Weights:
+    """Copies of the buffers. An integer that the source has narrowed has its own type again."""
+    is_transformed = transforms.are_active(weights.values()) or transforms.may_have_tangents()
+    together = private.copy_each is not None and not is_transformed
+    copies: Weights = {}
+    groups: dict[Hashable, list[str]] = {}
+    for name, own in dtypes.items():
+        buffer = weights[name]
+        dtype = buffer.dtype if buffer.is_floating_point() else own
+        if together and buffer.dtype in _COPIED_TOGETHER and not buffer.requires_grad:
+            copies[name] = torch.empty_like(buffer, dtype=dtype)
+            groups.setdefault((buffer.dtype, dtype, buffer.get_device()), []).append(name)
+        else:
+            copies[name] = buffer.detach().to(dtype, copy=True)
+    # A kernel for each would keep the GPU waiting for the model's first one.
+    for names in groups.values():
+        private.copy_each([copies[name] for name in names], [weights[name] for name in names])
+    return copies
 
 
 class WrappedModule(torch.nn.Module):

@@ -25,6 +25,7 @@ forward_ad = (
     if probe("torch.autograd.forward_ad", "_current_level") is not None
     else None
 )
+copy_each = probe("torch", "_foreach_copy_")
 engine = probe("torch.autograd", "Variable._execution_engine")
 dispatch_mode = probe("torch.utils._python_dispatch", "TorchDispatchMode")
 dispatch_depth = probe("torch._C", "_len_torch_dispatch_stack")
