@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import crossgrad as cg
 from support import DRJIT, JAX, MODES, TORCH, assert_close, ramp
@@ -66,3 +67,45 @@ def test_a_result_over_foreign_memory_keeps_its_values():
     double = cg.wrap("jax", "torch")(lambda x: torch.from_numpy(kept).copy_(2 * x).detach())
     results = [double(jnp.array(values)) for values in ([1.0, 2.0], [3.0, 4.0])]
     assert_close(results, [[2, 4], [6, 8]])
+
+
+def test_a_second_pass_does_not_trust_a_compiled_backward():
+    class CompiledFunction(torch.autograd.Function):
+        """Overwrites its residual with no new version, as a kernel from Inductor's cache can."""
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return ctx.slope.mul_(cotangent).clone()
+
+    # The compiled route is off in a second run.
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    body = lambda x: CompiledFunction.apply(x) if is_compiled(torch.zeros(())) else x.sin()
+    _, pullback = jax.vjp(cg.wrap("jax", "torch")(body), JAX.array(X))
+    for seed in X + 2, X - 3, X * X:
+        assert_close(pullback(JAX.array(seed))[0], jnp.cos(X) * seed)
+
+
+def test_a_body_may_close_over_a_compiled_result():
+    weight = TORCH.array(X).requires_grad_()
+    doubled = torch.compile(lambda w: 2 * w, backend="aot_eager")(weight)
+    scale = cg.wrap("jax", "torch")(lambda x: x.flip(0) * doubled)
+    x, seed = JAX.array(X), JAX.array(X + 2)
+    assert_close(jax.jvp(scale, (x,), (seed,))[1], seed[::-1] * 2 * X)
+    pullback = jax.vjp(scale, x)[1]
+    for _ in range(2):
+        assert_close(pullback(seed)[0], (seed * 2 * X)[::-1])
+
+
+def test_a_checkpointed_body_is_looped_over_a_batch():
+    @cg.wrap("jax", "torch")
+    def body(x):
+        return checkpoint(lambda x: x.cumsum(0).sin(), x, use_reentrant=False)
+
+    rows = JAX.array(ramp(2, 3))
+    gradients = lambda fn: jax.vmap(jax.grad(lambda x: fn(x) @ X))(rows)
+    assert_close(gradients(body), gradients(lambda x: jnp.sin(x.cumsum())))

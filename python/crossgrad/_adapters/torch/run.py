@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ def _switched_on() -> Iterator[None]:
 
 class TorchRun(Linearization):
     _keeps_graph = True
+    _has_pulled = _is_checked = _has_rerun = False
 
     def __init__(
         self,
@@ -50,13 +52,18 @@ class TorchRun(Linearization):
         self.differentiable = [output.requires_grad for output in outputs]
 
     def vjp(self, cotangents: Derivatives, wrt: Mask) -> Derivatives:
+        # A backward kernel from Inductor's cache may have overwritten its residuals, unannounced.
+        if self._has_pulled and not self._is_checked and "torch._dynamo" in sys.modules:
+            self._kinds()
+            self._is_checked = True
+        self._has_pulled = True
         try:
             if not self.collect:
                 return _pull(self.outputs, self.primals, cotangents, wrt, False, self._keeps_graph)
             return self._accumulate(cotangents)
         except RuntimeError as error:
             # A compiled backward pass that was built to run once cannot run again.
-            if "donated buffer" not in str(error):
+            if "donated buffer" not in str(error) or self._has_rerun:
                 raise
         self._rerun_uncompiled()
         return self.vjp(cotangents, wrt)
@@ -108,9 +115,11 @@ class TorchRun(Linearization):
         return sum(size for address, size in sizes.items() if address not in outside)
 
     def _kinds(self) -> set[type]:
-        """The types of the graph's nodes, once no compiled one is left."""
+        """The types of the graph's nodes, once the body has left no compiled one."""
         kinds = set(map(type, graph_nodes(self.outputs)))
-        if not any(cls.__name__ == "CompiledFunction" for cls in _custom_functions(kinds)):
+        is_compiled = any(cls.__name__ == "CompiledFunction" for cls in _custom_functions(kinds))
+        # One that outlasts a second run made a tensor that the body closes over.
+        if not is_compiled or self._has_rerun:
             return kinds
         self._rerun_uncompiled()
         return self._kinds()
@@ -123,7 +132,7 @@ class TorchRun(Linearization):
         with self._replaying(), uncompiled(), recording():
             outputs = self.body(*self.primals)
         _replay.check_rerun(self.body, self.outputs, outputs, "this derivative of compiled code")
-        self.outputs = outputs
+        self.outputs, self._has_rerun = outputs, True
 
     def _forward_mode(self, tangents: Derivatives) -> Derivatives:
         forward_ad = torch.autograd.forward_ad

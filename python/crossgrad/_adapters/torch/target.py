@@ -48,7 +48,15 @@ class TorchTarget(Target):
         dims = tuple(0 if flag else None for flag in mapped)
         # A random body is looped, so that each row draws as a call of its own would.
         vectorized: FlatFunction = torch.vmap(fn, dims, randomness="error")
-        return vectorized
+        if fn is not body:
+            return vectorized
+
+        def without_hooks(*arrays: Array) -> list[Array]:
+            # A checkpoint would fail in the backward pass, too late to loop instead.
+            with torch.autograd.graph.disable_saved_tensors_hooks("It cannot be vectorised."):
+                return vectorized(*arrays)
+
+        return without_hooks
 
     def settings(self) -> object:
         if private.any_autocast is not None and not private.any_autocast():
