@@ -38,23 +38,23 @@ _atexit.register(_core.shut_down)
 # Type checkers know this name, and importing `typing` for it would double the start-up time.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._check_adapter import check_adapter
     from ._engine import Tape, grad, jvp, value_and_grad, vjp
     from ._gradcheck import GradcheckError, gradcheck
     from ._modules import wrap_module
     from ._protocol import Adapter, Arrays, Calculus, Linearization, Source, Target
-    from ._registry import register_adapter
     from ._runtime.captured import ConstantWeightWarning
+    from ._runtime.registry import register_adapter
+    from ._tools.check_adapter import check_adapter
     from ._trace import trace
     from ._wrap import convert, wrap
 else:
     _MODULES = {
-        "_check_adapter": ("check_adapter",),
+        "_tools.check_adapter": ("check_adapter",),
         "_engine": ("Tape", "grad", "jvp", "value_and_grad", "vjp"),
         "_gradcheck": ("GradcheckError", "gradcheck"),
         "_modules": ("wrap_module",),
         "_protocol": ("Adapter", "Arrays", "Calculus", "Linearization", "Source", "Target"),
-        "_registry": ("register_adapter",),
+        "_runtime.registry": ("register_adapter",),
         "_runtime.captured": ("ConstantWeightWarning",),
         "_trace": ("trace",),
         "_wrap": ("convert", "wrap"),

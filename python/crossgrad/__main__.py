@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from ._doctor import doctor
-from ._registry import BUILT_IN
+from ._runtime.registry import BUILT_IN
+from ._tools.doctor import doctor
 
 
 def main() -> int:

@@ -10,12 +10,12 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
-from . import _core, _registry
+from . import _core
 from ._adapters import tracers
 from ._protocol import Target
-from ._rules import Rule, RuleTarget
-from ._runtime import late
+from ._runtime import late, registry
 from ._runtime.captured import Nesting
+from ._runtime.rules import Rule, RuleTarget
 
 F = TypeVar("F", bound=Callable[..., Any])
 FrameworkName: TypeAlias = str | types.ModuleType
@@ -55,8 +55,8 @@ def wrap(
         if rule is not None and not callable(rule):
             raise TypeError(f"{name}= must be a function, not {rule!r}.")
     options = {
-        "source": None if source is None else _registry.resolve(source, "source").adapter.name,
-        "target": _registry.resolve(target, "target").adapter.name,
+        "source": None if source is None else registry.resolve(source, "source").adapter.name,
+        "target": registry.resolve(target, "target").adapter.name,
         "jvp": jvp,
         "vjp": vjp,
         "out": out,
@@ -89,7 +89,7 @@ class Wrapped(_core.Bindable):
         name = getattr(function, "__name__", type(function).__name__)
         vars(self).setdefault("__name__", name)
         self._definition = function, options
-        self._framework = framework = _registry.resolve(options["target"], "target")
+        self._framework = framework = registry.resolve(options["target"], "target")
         target = framework.adapter.target
         has_rules = options["jvp"] is not None or options["vjp"] is not None
         if has_rules or type(target).linearize is Target.linearize:
@@ -102,7 +102,7 @@ class Wrapped(_core.Bindable):
 
     def _prepare(self, function: Any, adapt_out: Callable[[Any], Any]) -> _core.Function:
         options = self._definition[1]
-        source = options["source"] and _registry.resolve(options["source"], "source")
+        source = options["source"] and registry.resolve(options["source"], "source")
         # A wrapper that was pickled before an option existed lacks it.
         rest = adapt_out(options["out"]), options["copy"], options.get("ordered", False)
         name = vars(self)["__name__"]
@@ -174,7 +174,7 @@ def convert(
     stream, an object with `__cuda_stream__`, or a raw handle. They follow the work queued there.
     """
     _check_copy(copy)
-    return _core.convert(tree, _registry.resolve(target, "target"), copy, stream)
+    return _core.convert(tree, registry.resolve(target, "target"), copy, stream)
 
 
 def _check_copy(copy: object) -> None:

@@ -188,10 +188,14 @@ def test_the_adapter_conforms():
 
 
 def test_the_adapter_uses_only_public_names():
-    files = list((Path(cg.__file__).parent / "_adapters" / "warp").glob("*.py"))
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
-    assert all(node.level <= 1 and not node.module.startswith("crossgrad.") for node in imports)
+    folder = Path(cg.__file__).parent / "_adapters" / "warp"
+    imports = []
+    for file in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level <= len(file.relative_to(folder).parts)
+                assert not (node.module or "").startswith("crossgrad.")
+                imports.append(node)
     used = {name.name for node in imports if node.module == "crossgrad" for name in node.names}
     assert "Adapter" in used
     assert used <= set(cg.__all__)

@@ -6,9 +6,9 @@ import re
 import subprocess
 import sys
 
-from crossgrad import _doctor
-from crossgrad._doctor import advice, checks, directions
-from crossgrad._doctor.worker import Failure, Worker
+from crossgrad._tools import doctor as package
+from crossgrad._tools.doctor import advice, checks, directions
+from crossgrad._tools.doctor.worker import Failure, Worker
 
 SOURCES = ("torch", "jax", "tf", "drjit")
 
@@ -41,7 +41,7 @@ def test_every_direction_is_checked_and_the_import_order_explained(monkeypatch, 
         return getattr(checks, check)(*args)
 
     monkeypatch.setattr(Worker, "ask", ask)
-    assert not _doctor.doctor([*SOURCES, "numpy"], 60)
+    assert not package.doctor([*SOURCES, "numpy"], 60)
     report = " ".join(capsys.readouterr().out.split())
     for source, target in itertools.product(SOURCES, (*SOURCES, "numpy")):
         passes = source != target and (source, target) != ("tf", "numpy")

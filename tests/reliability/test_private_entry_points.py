@@ -12,7 +12,7 @@ import weakref
 
 import pytest
 
-from crossgrad import _private
+from crossgrad._runtime import probes
 from support import PUBLIC_ONLY, run_script
 
 ADAPTERS = ("drjit", "torch", "jax", "tf")
@@ -56,17 +56,17 @@ def load(adapter):
     """Runs an adapter's probes afresh, the lazy ones too. Returns those that passed."""
     spec = importlib.util.find_spec(f"crossgrad._adapters.{adapter}.private")
     module = importlib.util.module_from_spec(spec)
-    _private.FOUND.clear()
+    probes.FOUND.clear()
     spec.loader.exec_module(module)
     if "__getattr__" in vars(module):
         for name in inspect.getclosurevars(module.__getattr__).nonlocals["loaders"]:
             getattr(module, name)
-    return {name for name, is_used in _private.FOUND.items() if is_used}
+    return {name for name, is_used in probes.FOUND.items() if is_used}
 
 
 def sabotage(find, change):
     """`change` takes a name and the original, and returns what crossgrad is to find."""
-    _private._find = lambda module, name: change(f"{module}.{name}", find(module, name))
+    probes._find = lambda module, name: change(f"{module}.{name}", find(module, name))
 
 
 def changed(name, original):
@@ -84,17 +84,17 @@ def check_each_probe():
     assert not jax._src.xla_bridge.backends_are_initialized()
     assert not context()._initialized and not torch.cuda.is_initialized()
 
-    find, tried = _private._find, set()
+    find, tried = probes._find, set()
     for adapter in ADAPTERS:
         sabotage(find, lambda _, original: original)
         working = load(adapter)
-        assert not [name for name in _private.CHANGED if "cuda" not in name], _private.CHANGED
+        assert not [name for name in probes.CHANGED if "cuda" not in name], probes.CHANGED
         for ending in CHANGES:
             for victim in [name for name in working if name.endswith(ending)]:
                 sabotage(find, lambda name, x, v=victim: changed(name, x) if name == v else x)
                 assert victim not in load(adapter), victim
                 tried.add(ending)
-        _private.CHANGED.clear()
+        probes.CHANGED.clear()
     assert tried == set(CHANGES), set(CHANGES) - tried
 
 
@@ -102,7 +102,7 @@ def check_steps(kind):
     """With all of the faults at once, calls still give the right values."""
     essential = "Tensor._version", "dce_rules", "partial_eval_jaxpr_custom_rules"
     renamed = lambda name, original: original if name.endswith(essential) else None
-    sabotage(_private._find, changed if kind == "changed" else renamed)
+    sabotage(probes._find, changed if kind == "changed" else renamed)
     from soak.workload import Workload
     from support import JAX, TF, TORCH
 
@@ -110,7 +110,7 @@ def check_steps(kind):
         workload = Workload(*pair)
         for step in workload.reverse_step, workload.forward_step, workload.compiled_step:
             step(*workload.cases(sizes=[64]))
-    assert not _private.FOUND["torch._C._are_functorch_transforms_active"]
+    assert not probes.FOUND["torch._C._are_functorch_transforms_active"]
 
 
 def main():
@@ -148,10 +148,10 @@ def test_the_probes_notice_a_new_release():
 )
 def test_what_has_no_public_route_is_refused_by_name(monkeypatch, adapter, victim, change):
     importlib.import_module(f"crossgrad._adapters.{adapter}")
-    find = _private._find
-    monkeypatch.setattr(_private, "FOUND", {})
-    monkeypatch.setattr(_private, "CHANGED", {})
-    monkeypatch.setattr(_private, "_find", find)
+    find = probes._find
+    monkeypatch.setattr(probes, "FOUND", {})
+    monkeypatch.setattr(probes, "CHANGED", {})
+    monkeypatch.setattr(probes, "_find", find)
     sabotage(find, lambda name, found: change(found) if name.endswith(victim) else found)
     with pytest.raises(NotImplementedError, match=f"{victim}.*doctor"):
         load(adapter)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
-from crossgrad._adapters.tf.journal import _Journal
+from crossgrad._adapters.tf.target.journal import _Journal
 
 
 def test_the_search_lets_another_thread_finish_a_tuple():

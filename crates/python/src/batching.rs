@@ -96,7 +96,7 @@ pub fn map<'py>(
     let vectorize =
         || call.target(py).call_method1(intern!(py, "vectorize"), (function, mapped, body));
     let question = (function, mapped, body, &arrays);
-    let is_small = call.target(py).call_method1(intern!(py, "_prefers_loop"), question)?;
+    let is_small = call.target(py).call_method1(intern!(py, "prefers_loop"), question)?;
     let is_small = is_small.is_truthy()?;
     if !is_small
         && verdict != Some(false)
@@ -145,7 +145,7 @@ fn kept<'py>(call: &Call, output: Object<'py>) -> PyResult<Object<'py>> {
         true if is_held || ask(intern!(py, "views_retained"))?.is_truthy()? => {
             ask(intern!(py, "clone"))
         }
-        false if is_held => ask(intern!(py, "_keep")),
+        false if is_held => ask(intern!(py, "keep_output")),
         _ => Ok(output),
     }
 }

@@ -42,17 +42,17 @@ impl Framework {
     fn new(adapter: &Object<'_>) -> PyResult<Self> {
         let arrays = adapter.getattr("arrays")?;
         let overrides = |name| {
-            helper!(adapter.py(), "_registry", "overrides")?.call1((&arrays, name))?.is_truthy()
+            helper!(adapter.py(), "_runtime.registry", "overrides")?.call1((&arrays, name))?.is_truthy()
         };
         Ok(Self {
             names_streams: overrides("stream")?,
             switches_streams: overrides("on_stream")?,
-            donates: arrays.getattr_opt("_donates")?.map_or(Ok(false), |flag| flag.is_truthy())?,
+            donates: arrays.getattr_opt("overwrites_donated")?.map_or(Ok(false), |flag| flag.is_truthy())?,
             adapter: adapter.clone().unbind(),
             name: adapter.getattr("name")?.extract()?,
             profile: arrays.getattr("profile")?.cast::<PyProfile>()?.get().0.clone(),
             export: arrays.getattr("export")?.unbind(),
-            shortcut: arrays.getattr_opt("_shortcut")?.and_then(present).map(Bound::unbind),
+            shortcut: arrays.getattr_opt("export_quickly")?.and_then(present).map(Bound::unbind),
             callback: adapter.getattr("source")?.getattr("callback")?.unbind(),
             load: arrays.getattr("load")?.unbind(),
             bind: adapter.getattr("source")?.getattr("bind")?.unbind(),
@@ -174,7 +174,7 @@ pub fn classify<'py>(value: &Object<'py>) -> PyResult<Kind<'py>> {
         return Ok(kind(known));
     }
     let class = value.get_type();
-    let answer = helper!(py, "_registry", "classify")?.call1((&class,))?;
+    let answer = helper!(py, "_runtime.registry", "classify")?.call1((&class,))?;
     let (framework, is_number) = answer.extract()?;
     let known = Known { _class: class.unbind(), framework, is_number };
     let found = kind(&known);

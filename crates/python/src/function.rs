@@ -85,7 +85,7 @@ impl Function {
         ordered: bool,
     ) -> PyResult<Self> {
         let py = target.py();
-        let overrides = |name| helper!(py, "_registry", "overrides")?.invoke((target, name));
+        let overrides = |name| helper!(py, "_runtime.registry", "overrides")?.invoke((target, name));
         Ok(Self {
             protects: overrides("protect")?.is_truthy()?,
             has_settings: overrides("settings")?.is_truthy()?,

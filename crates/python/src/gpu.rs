@@ -64,7 +64,7 @@ fn warn_of_overflow(description: Option<&str>) {
 /// Adds to an error from the GPU what the frameworks know of its cause.
 pub fn explain_gpu_error(py: Python<'_>, error: &PyErr) {
     // The error says what went wrong even without the note.
-    let _ = helper!(py, "_registry", "explain_gpu_error")
+    let _ = helper!(py, "_runtime.registry", "explain_gpu_error")
         .and_then(|explain| explain.call1((error.value(py),)));
 }
 

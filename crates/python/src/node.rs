@@ -321,7 +321,7 @@ impl Node {
 
     #[getter]
     fn reaches_weights<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.linearization(py).getattr(intern!(py, "_reaches_weights"))
+        self.linearization(py).getattr(intern!(py, "reaches_weights"))
     }
 
     #[getter]

@@ -12,7 +12,7 @@ use crate::{gate, node, residuals};
 #[pyfunction]
 pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     residuals::sweep(py, None)?;
-    helper!(py, "_registry", "sweep")?.call0()?;
+    helper!(py, "_runtime.registry", "sweep")?.call0()?;
     gate::drain(py);
     cuda::sweep();
     gate::drain(py);

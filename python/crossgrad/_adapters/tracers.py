@@ -26,12 +26,12 @@ def is_tracing() -> bool:
 
 
 def trace(wrapped: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from .torch import compiled
+    from .torch.source import compiled
 
     return compiled.call(wrapped, args, kwargs)
 
 
 def tf_type(wrapped: object) -> object:
-    from .tf.identity import Identity
+    from .tf.source.identity import Identity
 
     return Identity(wrapped)

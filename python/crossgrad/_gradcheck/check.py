@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .._captured import frozen
 from .._core import Tree, framework_of
 from .._protocol import Array
+from .._protocol.driver import Driver
+from .._runtime.frozen import frozen
 from .compare import Comparison
-from .driver import Driver
 from .layout import Layout
 from .problem import Problem
 from .report import Report

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._protocol.driver import Values
 from . import probes
 from .differences import HIDDEN_MAGNITUDE
-from .driver import Values
 from .layout import Probe
 from .line import Line
 from .mismatch import DIFFERENCES, Mismatch

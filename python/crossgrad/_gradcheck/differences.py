@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from .driver import Values
+from .._protocol.driver import Values
 
 LARGEST_STEP = 0.25
 SAFETY = 4.0

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._protocol import Array
+from .._protocol.driver import Driver, Values
 from .differences import PRECISIONS, Precision
-from .driver import Driver, Values
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

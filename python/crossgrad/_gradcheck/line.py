@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .._protocol.driver import Values
 from .differences import SAFETY, Slopes
-from .driver import Values
 from .layout import Probe
 from .problem import Problem
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from .._protocol.driver import Values
 from .differences import Precision
-from .driver import Values
 from .layout import Leaf, Probe
 from .problem import Problem
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from .._protocol import Array, FlatFunction
-from .driver import Driver, Values
+from .._protocol.driver import Driver, Values
 from .layout import Layout, Probe
 from .report import GradcheckError
 

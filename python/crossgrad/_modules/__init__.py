@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _registry
+from .._runtime import registry
 from .._wrap import FrameworkName
 from .bridge import Bridge, support_of
 from .stateless import StatelessModel
@@ -28,7 +28,7 @@ def wrap_module(module: object, source: FrameworkName) -> Any:
         `apply(params, state, *args, **kwargs) -> (out, state)`. It has weights of its own, and
         those of `module` stay as they are until `write_back`.
     """
-    name = _registry.resolve(source, "source").adapter.name
+    name = registry.resolve(source, "source").adapter.name
     support = support_of(name)
     if hasattr(support, "is_native") and support.is_native(module):
         return module

@@ -8,11 +8,11 @@ import importlib.util
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .. import _registry
 from .._core import Spec
 from .._protocol import Array
+from .._protocol.functional import Functional, Role, Weights
+from .._runtime import registry
 from .._wrap import convert, wrap
-from .functional import Functional, Role, Weights
 
 _SAME_FAMILY = "Use weights that were saved from a model of the same architecture."
 
@@ -21,13 +21,13 @@ _SAME_FAMILY = "Use weights that were saved from a model of the same architectur
 def support_of(framework: str) -> Any:
     """The `modules.py` of a built-in adapter, or `None`."""
     name = f"crossgrad._adapters.{framework}.modules"
-    if framework in _registry.BUILT_IN and importlib.util.find_spec(name):
+    if framework in registry.BUILT_IN and importlib.util.find_spec(name):
         return importlib.import_module(name)
     return None
 
 
 def _functional(module: object) -> tuple[str, Functional]:
-    for framework in _registry.imported():
+    for framework in registry.imported():
         support = support_of(framework.adapter.name)
         if support is not None and (form := support.functional(module)) is not None:
             return framework.adapter.name, form

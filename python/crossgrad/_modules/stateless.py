@@ -7,9 +7,9 @@ from typing import Any
 
 from .. import _core
 from .._protocol import Array
+from .._protocol.functional import Weights
 from .._wrap import convert
 from .bridge import Bridge
-from .functional import Weights
 
 
 class StatelessModel:

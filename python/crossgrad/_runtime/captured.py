@@ -81,8 +81,8 @@ class Nesting:
         weights = {name: slot[2] for name, slot in slots.items() if _fits(slot[2], wrapped)}
         # A trace of the body keeps the settings of the calls inside it, such as autocast.
         settings = tuple(dict.fromkeys(other._target.settings() for other in inner))
-        with target._keyed(settings) or contextlib.nullcontext():
-            if not weights or not source.adapter.source._records():
+        with target.cached_apart(settings) or contextlib.nullcontext():
+            if not weights or not source.adapter.source.records_captured():
                 with _set(_is_idle, bool(weights) or _is_idle.get()):
                     return wrapped._function.call(args, kwargs)
             for other in own:
@@ -96,7 +96,7 @@ class Nesting:
         with _swapping:
             slots = _weights(Reach([wrapped._definition[0], args, kwargs]), wrapped._framework)
         arrays = {name: loan.arrays[name] for name in slots if name in loan.arrays}
-        if not arrays or not loan.framework.adapter.source._may_borrow():
+        if not arrays or not loan.framework.adapter.source.may_borrow():
             return wrapped._function.call(args, kwargs), set()
         self._slots.update((name, slots[name][:2]) for name in arrays)
         result = self._twin(wrapped, _Borrower).call(args, {**kwargs, _WEIGHTS: arrays})
@@ -112,7 +112,7 @@ class Nesting:
     ) -> None:
         """`before` has the `id`s of the arrays that were in reach before the call, and not lent."""
         function, target = wrapped._definition[0], wrapped._target
-        collects = target.captures and source.adapter.source._collects
+        collects = target.captures and source.adapter.source.collects_captured
         if collects or source is wrapped._framework or hasattr(function, "_crossgrad_stand_ins"):
             return
         trees = (Tree.flatten(value, source)[0] for value in (*args, *kwargs.values()))
@@ -122,7 +122,7 @@ class Nesting:
             return
         found = reach.in_use()
         arrays = (x for x in found.leaves if _is_weight(x, wrapped._framework))
-        weights = [x for x in arrays if id(x) in before or target._outlives_trace(x)]
+        weights = [x for x in arrays if id(x) in before or target.outlives_trace(x)]
         if weights:
             self._has_warned = True
             keys = (key for _, key, value in found.slots() if value is weights[0])
@@ -176,7 +176,7 @@ class _Lender(_Twin):
         try:
             with (
                 _set(_loan, loan),
-                self.framework.adapter.target._keyed(self.key) or contextlib.nullcontext(),
+                self.framework.adapter.target.cached_apart(self.key) or contextlib.nullcontext(),
             ):
                 return function(*args, **kwargs)
         finally:
@@ -208,7 +208,7 @@ def _source_of(wrapped: Wrapped, args: Any, kwargs: Any) -> Framework | None:
 
 
 def _is_weight(value: object, framework: Framework) -> bool:
-    return _core.framework_of(value) is framework and framework.adapter.target._is_trainable(value)
+    return _core.framework_of(value) is framework and framework.adapter.target.is_trainable(value)
 
 
 def _weights(found: Reach, framework: Framework) -> dict[str, Slot]:

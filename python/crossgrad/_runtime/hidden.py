@@ -100,7 +100,7 @@ STASHED: dict[int, _Stashed] = {}
 def note_stashed(body: Body, run: Linearization, arrays: Sequence[Array]) -> list[str] | None:
     assert body.result is not None
     returned = [leaf for _, leaf, _ in body.result.labelled_statics("")]
-    makers, tracked = [body.name], list(filter(run._tracks, arrays))
+    makers, tracked = [body.name], list(filter(run.is_downstream, arrays))
     for array in tracked:
         holder = next((leaf for leaf in returned if _path_in(leaf, "", array)), None)
         place = None if holder is not None else _path_in(body.function, "its closure", array)
@@ -117,7 +117,7 @@ def note_stashed(body: Body, run: Linearization, arrays: Sequence[Array]) -> lis
 def refuse_stashed(body: Body, run: Linearization, arrays: Sequence[Array]) -> None:
     for array in arrays:
         stashed = STASHED.get(id(array))
-        if stashed is None or not stashed.makers or (is_read := run._reads(array)) is False:
+        if stashed is None or not stashed.makers or (is_read := run.is_upstream(array)) is False:
             continue
         path = _path(body, array)
         if is_read or (stashed.was_returned and path is not None):
@@ -132,7 +132,7 @@ def refuse_stashed(body: Body, run: Linearization, arrays: Sequence[Array]) -> N
 def refuse_lost(body: Body) -> None:
     """Only an attribute that the body names counts, since a `self` may hold anything."""
     for path, key, array in _held_by_arguments(body):
-        if body.source.adapter.source._is_lost(array) and (
+        if body.source.adapter.source.is_lost_abroad(array) and (
             not isinstance(key, str) or reach.spells(body, frozenset([key]))
         ):
             raise TypeError(

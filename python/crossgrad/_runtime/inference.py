@@ -67,7 +67,7 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
             for n, spec in enumerate(specs)
         ]
         with Sandbox(roots=body.roots, large=large) as box:
-            return [_core.describe(y)[0] for y in target._rehearse(body, inputs, active)], box
+            return [_core.describe(y)[0] for y in target.run_trial(body, inputs, active)], box
 
     try:
         try:
@@ -123,7 +123,7 @@ def _own_weights(body: Body, specs: list[Spec], device: int | None) -> dict[int,
 
 def _place(array: Array) -> Hashable:
     target = target_of(array)
-    return id(array) if target is None else target._place(array)
+    return id(array) if target is None else target.memory_id(array)
 
 
 def _arrays(found: Reach) -> list[Array]:

@@ -20,8 +20,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from .. import _core, _registry
+from .. import _core
 from .._core import Body, Snapshot
+from . import registry
 from .spelling import (
     PACKAGE,
     global_names,
@@ -113,13 +114,13 @@ def opening_of_type(cls: type) -> _Opening:
 
 def _may_be_opened(cls: type) -> bool:
     # An iterator's position belongs with its threads and files, which cannot be rewound.
-    if hasattr(cls, "__next__") or _registry.classify(cls)[0] is not None:
+    if hasattr(cls, "__next__") or registry.classify(cls)[0] is not None:
         return False
     if _package(cls) in sys.stdlib_module_names:
         containers = (dict, list, set, tuple, frozenset, bytearray, collections.deque)
         return issubclass(cls, containers + _RECORDS)
-    owner = _registry.owner_of(cls)
-    return owner is None or owner.adapter.target._opens(cls)
+    owner = registry.owner_of(cls)
+    return owner is None or owner.adapter.target.holds_state(cls)
 
 
 def opening_of_code(function: types.FunctionType) -> _Opening:
@@ -258,7 +259,7 @@ class Contents:
 
 
 def _is_option(owner: _core.Framework, array: Any, largest: int) -> bool:
-    if not owner.mutable or owner.adapter.target._is_trainable(array):
+    if not owner.mutable or owner.adapter.target.is_trainable(array):
         return False
     is_dense = str(getattr(array, "layout", "strided")).endswith("strided")
     return is_dense and 0 < getattr(array, "nbytes", 0) <= largest and str(array.device) == "cpu"

@@ -14,10 +14,10 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
-from .. import _core, _registry
+from .. import _core
 from .._core import Body, Snapshot
 from .._protocol import Array, FlatFunction, Target
-from . import footprint, reach
+from . import footprint, reach, registry
 from .reach import Reach, Slot
 
 RandomState: TypeAlias = dict[str, Any]
@@ -31,7 +31,7 @@ Restore: TypeAlias = Callable[[], object]
 def random_state() -> RandomState:
     """The state of every global generator that a body may draw from."""
     state: RandomState = {"": random.getstate()}
-    for framework in _registry.imported():
+    for framework in registry.imported():
         state[framework.adapter.name] = framework.adapter.target.random_state()
     return state
 
@@ -39,14 +39,14 @@ def random_state() -> RandomState:
 def _set_random_state(state: RandomState) -> None:
     if "" in state:
         random.setstate(state[""])
-    for framework in _registry.loaded():
+    for framework in registry.loaded():
         if state.get(framework.adapter.name) is not None:
             framework.adapter.target.set_random_state(state[framework.adapter.name])
 
 
 def target_of(value: object) -> Target | None:
     """The target that knows an array, or a framework's other object."""
-    owner = _core.framework_of(value) or _registry.owner_of(type(value))
+    owner = _core.framework_of(value) or registry.owner_of(type(value))
     return owner and owner.adapter.target
 
 
@@ -61,7 +61,7 @@ def _save(value: Any) -> Restore | None:
     if type(value) is _CACHED:
         return _cache_restorer(value)
     target = target_of(value)
-    return None if target is None else target._save(value)
+    return None if target is None else target.save_state(value)
 
 
 def restorer(read: Callable[[], Any], write: Callable[[Any], object]) -> Restore:
@@ -238,7 +238,7 @@ class Sandbox:
                 _set_random_state(self._ticket or {})
             self._start = random_state() if self._ticket else self._outside
             self.notes = stack.enter_context(footprint.taking_notes())
-            for framework in _registry.loaded():
+            for framework in registry.loaded():
                 stack.enter_context(framework.adapter.target.journal(self._commit))
             self._stack = stack.pop_all()
         return self
@@ -317,7 +317,7 @@ def _unless_built(changed: list[Slot]) -> list[Slot]:
 
     def is_variable(array: Array) -> bool:
         target = target_of(array)
-        return target is not None and target._outlives_trace(array)
+        return target is not None and target.outlives_trace(array)
 
     def holds_new_variable(slot: Slot) -> bool:
         old = set(map(id, Snapshot([slot[2]], reach.QUICK).leaves))

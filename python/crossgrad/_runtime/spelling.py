@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _registry
+from . import registry
 
 PACKAGE = __name__.partition(".")[0]
 STORE = "="
@@ -33,7 +33,7 @@ _STORES = _ITEM_STORES | {dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]}
 
 def is_machinery(namespace: dict[str, Any]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
-    return package in sys.stdlib_module_names or package == PACKAGE or _registry.is_known(package)
+    return package in sys.stdlib_module_names or package == PACKAGE or registry.is_known(package)
 
 
 def is_users(namespace: dict[str, Any]) -> bool:

@@ -13,4 +13,4 @@ def may_hide_writes(body: Body) -> bool:
         return False
     found = Reach(body.roots)
     kinds = (type(leaf).__name__ for leaf in found.snapshot.leaves)
-    return not body.target._uncounted_writers().isdisjoint((*found.users_names, *kinds))
+    return not body.target.uncounted_writers().isdisjoint((*found.users_names, *kinds))

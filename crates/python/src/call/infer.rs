@@ -111,7 +111,7 @@ impl Call {
             return Ok(None);
         };
         let source = self.source.get().adapter.bind(py).getattr("source")?;
-        let Some(value) = present(source.call_method1("_constant", (array,))?) else {
+        let Some(value) = present(source.call_method1("known_value", (array,))?) else {
             return Ok(None);
         };
         let label = || self.input_label(py, input);

@@ -167,7 +167,7 @@ impl Call {
             let earlier = lock(&self.settings).replace(now.unbind());
             drop(earlier);
         } else {
-            let around = present(self.target(py).call_method0(intern!(py, "_ambient"))?);
+            let around = present(self.target(py).call_method0(intern!(py, "ambient_settings"))?);
             let is_ambient = around.map_or(Ok(false), |around| around.eq(self.settings(py)))?;
             traced.is_ambient.get_or_init(|| is_ambient);
         }

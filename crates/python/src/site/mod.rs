@@ -153,11 +153,11 @@ impl Site {
             if self.is_last_pass() {
                 op.ledger.remove(key);
                 if is_vjp {
-                    node.get().linearization(py).call_method0(intern!(py, "_expect_last_vjp"))?;
+                    node.get().linearization(py).call_method0(intern!(py, "expect_last_vjp"))?;
                 }
             }
             if self.is_followed.load(Relaxed) && is_vjp {
-                node.get().linearization(py).call_method0(intern!(py, "_expect_higher_order"))?;
+                node.get().linearization(py).call_method0(intern!(py, "expect_higher_order"))?;
             }
             return evaluate(node);
         }

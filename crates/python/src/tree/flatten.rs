@@ -108,7 +108,7 @@ fn split_builtin<'py>(value: &Object<'py>) -> Option<(Container, Vec<Object<'py>
 pub(super) fn split_custom<'py>(
     value: &Object<'py>,
 ) -> PyResult<Option<(Container, Vec<Object<'py>>)>> {
-    let Some(split) = present(helper!(value.py(), "_containers", "split")?.call1((value,))?) else {
+    let Some(split) = present(helper!(value.py(), "_runtime.containers", "split")?.call1((value,))?) else {
         return Ok(None);
     };
     let (children, labels, rebuild) = split.extract()?;

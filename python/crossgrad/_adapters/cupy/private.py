@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._private import probe
+from ..._runtime.probes import probe
 
 
 def _lists_generators(module: Any) -> bool:

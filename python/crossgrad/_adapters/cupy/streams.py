@@ -9,8 +9,8 @@ from typing import Any
 
 import cupy
 
-from ... import _registry
 from ..._core import Spec
+from ..._runtime import registry
 
 
 class _Handle:
@@ -30,7 +30,7 @@ def _foreign_stream(raw: int) -> Any:
 
 def _allocate_for_graph(nbytes: int) -> Any:
     """Memory that lives as long as the graph. CuPy's pool would reuse it between replays."""
-    framework = _registry.resolve("cupy", "target")
+    framework = registry.resolve("cupy", "target")
     return framework.zeros(Spec((nbytes,), "uint8"), cupy.cuda.runtime.getDevice()).data
 
 

@@ -24,7 +24,7 @@ _TENSOR_TYPES: set[type] = set()
 
 class DrJitArrays(Arrays):
     profile = Profile.builtin("drjit")
-    _shortcut = native and native.export
+    export_quickly = native and native.export
 
     def owns(self, cls: type) -> bool:
         # Arrays of object pointers, such as Mitsuba's `ShapePtr`, hold no numbers.

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import drjit as dr
 import numpy as np
 
-from ..._gradcheck.driver import Driver, Values
 from ..._protocol import Array, FlatFunction
+from ..._protocol.driver import Driver, Values
 
 _DTYPES = {
     dr.VarType.Float16: "float16",

@@ -11,7 +11,7 @@ from typing import Any
 import drjit as dr
 
 from ..._core import DrJit
-from ..._private import FOUND, holds, probe, together
+from ..._runtime.probes import FOUND, holds, probe, together
 from .backends import BACKENDS, TENSOR_NAMES, types_of
 
 FLAGS = {flag for flag in dr.JitFlag.__members__.values() if flag.value.bit_count() == 1}

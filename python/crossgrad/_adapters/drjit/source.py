@@ -26,7 +26,7 @@ _Place: TypeAlias = tuple[int, tuple[int, ...], type]
 
 
 class DrJitSource(Source):
-    _collects = True
+    collects_captured = True
 
     def __init__(self) -> None:
         # Dr.Jit unlocks its graph while it frees a custom operation, and crashes if another thread
@@ -37,7 +37,7 @@ class DrJitSource(Source):
                 dr.enable_grad(nodes)
                 nodes += nodes
 
-    def _is_lost(self, array: Array) -> bool:
+    def is_lost_abroad(self, array: Array) -> bool:
         return bool(dr.grad_enabled(array))
 
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:

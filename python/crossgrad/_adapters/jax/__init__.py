@@ -1,9 +1,8 @@
 """The adapter for JAX."""
 
 from ..._protocol import Adapter
-from . import traces
 from .arrays import JaxArrays
-from .source import JaxSource
+from .source import JaxSource, traces
 from .target import JaxTarget
 
 traces.listen()

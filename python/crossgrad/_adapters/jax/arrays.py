@@ -35,8 +35,8 @@ def _is_offloaded(sharding: Any) -> bool:
 
 class JaxArrays(Arrays):
     profile = Profile.builtin("jax")
-    _shortcut = staticmethod(_export_again)
-    _donates = not donation.CAN_COPY
+    export_quickly = staticmethod(_export_again)
+    overwrites_donated = not donation.CAN_COPY
 
     def owns(self, cls: type) -> bool:
         is_sparse = cls.__module__.startswith("jax.experimental.sparse")

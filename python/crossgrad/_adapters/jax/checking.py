@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._gradcheck.driver import Driver, Values
 from ..._protocol import Array, FlatFunction
+from ..._protocol.driver import Driver, Values
 
 
 class JaxDriver(Driver):

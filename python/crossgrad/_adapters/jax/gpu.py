@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ... import _core
-from ..._settings import jax_preallocates
+from ..._runtime.environment import jax_preallocates
 from . import private
 
 _PROBE = "crossgrad_stream"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from ..._modules.functional import Functional
+from ..._protocol.functional import Functional
 
 
 def functional(module: object) -> Functional | None:

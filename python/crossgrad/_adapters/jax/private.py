@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from ..._private import essential, holds, on_first_use, probe, refusal, together
+from ..._runtime.probes import essential, holds, on_first_use, probe, refusal, together
 from . import expectations as expect
 
 # Without these two tables, JAX would drop or repeat a call in silence.

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._core import Tree
-from ..._modules.functional import Functional, Weights
 from ..._protocol import Array
+from ..._protocol.functional import Functional, Weights
 from ..._runtime.reach import Versions
-from .jitted import NEEDS_VALUES
+from .target.jitted import NEEDS_VALUES
 
 
 class TracedForm(Functional):

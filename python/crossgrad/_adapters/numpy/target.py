@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._protocol import Array, Target
 from ..._runtime.second_runs import restorer
-from ..._views import base_watcher
+from ..._runtime.views import base_watcher
 
 _UNCOUNTED_WRITERS = frozenset(
     ("setflags", "writeable", "data_as", "from_numpy", "at", *(f"overwrite_{x}" for x in "abcxy"))
@@ -26,7 +26,7 @@ class NumpyTarget(Target):
     def set_random_state(self, state: Any) -> None:
         np.random.set_state(pickle.loads(state))
 
-    def _save(self, value: Any) -> Callable[[], object] | None:
+    def save_state(self, value: Any) -> Callable[[], object] | None:
         if isinstance(value, np.random.RandomState):
             return _generator_saver(lambda: value.get_state(legacy=False), value.set_state)
         if isinstance(bits := getattr(value, "bit_generator", value), np.random.BitGenerator):
@@ -34,7 +34,7 @@ class NumpyTarget(Target):
         is_writable = isinstance(value, np.ndarray) and value.flags.writeable
         return _array_saver(np.asarray(value)) if is_writable and value.dtype != object else None
 
-    def _place(self, array: Array) -> Hashable:
+    def memory_id(self, array: Array) -> Hashable:
         while isinstance(array.base, np.ndarray):
             array = array.base
         return int(array.__array_interface__["data"][0])
@@ -50,7 +50,7 @@ class NumpyTarget(Target):
     def differs(self, clone: Array, original: Array) -> bool:
         return bool(clone.shape != original.shape or clone.tobytes() != original.tobytes())
 
-    def _uncounted_writers(self) -> Set[str]:
+    def uncounted_writers(self) -> Set[str]:
         return _UNCOUNTED_WRITERS
 
     def views_retained(self, output: Array) -> bool:

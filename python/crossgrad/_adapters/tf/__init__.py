@@ -1,9 +1,8 @@
 """TensorFlow, as a source and as a target."""
 
 from ..._protocol import Adapter
-from . import batching, traces
 from .arrays import TensorFlowArrays
-from .source import TensorFlowSource
+from .source import TensorFlowSource, batching, traces
 from .target import TensorFlowTarget
 
 batching.register()

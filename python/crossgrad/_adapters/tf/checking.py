@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..._gradcheck.driver import Driver, Values
 from ..._protocol import Array, FlatFunction
+from ..._protocol.driver import Driver, Values
 
 
 class TensorFlowDriver(Driver):

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..._modules.bridge import Bridge
-from ..._modules.functional import Weights
+from ..._protocol.functional import Weights
 from . import private
 
 # The keyword for a call's arguments without their tensors, and what stands in each one's place.

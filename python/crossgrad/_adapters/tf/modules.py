@@ -15,11 +15,11 @@ from typing import Any
 import tensorflow as tf
 
 from ..._modules.bridge import Bridge
-from ..._modules.functional import Functional, Role, Weights, has_parameter, unique
 from ..._protocol import Array
+from ..._protocol.functional import Functional, Role, Weights, has_parameter, unique
 from ..._runtime.reach import Versions
-from .tracing import is_written
-from .unsharing import transient
+from .target.tracing import is_written
+from .target.unsharing import transient
 
 _Found = Iterator[tuple[str, Any, Role]]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._private import essential, holds, on_first_use, probe, refusal, shared, together
+from ..._runtime.probes import essential, holds, on_first_use, probe, refusal, shared, together
 from . import expectations as expect
 
 _BINDINGS = "tensorflow.python.pywrap_tfe"

@@ -27,7 +27,7 @@ def _alias(array: Array) -> Array | None:
 class TorchArrays(Arrays):
     profile = Profile.builtin("torch")
     exchange_table = private.exchange_table
-    _shortcut = staticmethod(_alias) if exchange_table else None
+    export_quickly = staticmethod(_alias) if exchange_table else None
     stream = staticmethod(streams.current)
     on_stream = staticmethod(streams.switch)
 

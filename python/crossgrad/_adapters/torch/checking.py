@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch.autograd import forward_ad
 
-from ..._gradcheck.driver import Driver, Values
 from ..._protocol import Array, FlatFunction
+from ..._protocol.driver import Driver, Values
 
 
 @dataclasses.dataclass(frozen=True)

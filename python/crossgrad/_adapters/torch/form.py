@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ..._core import Spec
-from ..._modules.functional import Functional, Weights, has_parameter
 from ..._protocol import Array
+from ..._protocol.functional import Functional, Weights, has_parameter
 from ..._runtime import footprint
-from . import private, transforms
+from . import private
 from .replica import Substitution
+from .source import transforms
 
 # The GPU's kernel for many copies lacks some of the other types.
 _COPIED_TOGETHER = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ..._modules.bridge import Bridge
-from ..._modules.functional import Functional, Weights
-from . import checkpointing, private
+from ..._protocol.functional import Functional, Weights
+from . import private
 from .form import TorchForm
+from .source import checkpointing
 
 _RANK_STRIDE = 0x9E3B
 

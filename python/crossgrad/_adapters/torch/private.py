@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..._private import essential, holds, on_first_use, probe, refusal, shared, together
+from ..._runtime.probes import essential, holds, on_first_use, probe, refusal, shared, together
 from . import expectations as expect
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from ..._core import Tree
-from ..._modules.functional import Weights
+from ..._protocol.functional import Weights
 from ..._runtime.reach import Slot
 from .notes import Notes, Origins
-from .run import graph_nodes
+from .target.run import graph_nodes
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _SEARCH_DEPTH = 6

@@ -1,0 +1,258 @@
+"""Makes a wrapped call a JAX primitive, with rules for every transform."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching
+
+from ...._core import KEY, Node, Op, Site
+from ...._protocol import Array, Mask, Source
+from .. import private
+from ..arrays import adjoint, is_inexact
+from . import checkpoints, dispatch, keys, loops, staging, threads
+from .primitives import PLAIN, Role, call_p, derivative_p
+
+
+class JaxSource(Source):
+    def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
+        for index, array in enumerate(arrays):
+            if type(array) is np.ndarray:
+                arrays[index] = _from_numpy(op, index, array)
+        if private.is_untraced is not None and private.is_untraced():
+            return op.run(arrays)[0]
+        results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, role=PLAIN)
+        return results
+
+    def known_value(self, array: Array) -> Array | None:
+        if type(array) is np.ndarray:
+            return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        return None if isinstance(array, jax.core.Tracer) or len(array.devices()) > 1 else array
+
+    def callback(self) -> contextlib.AbstractContextManager[object] | None:
+        return threads.scope()
+
+
+def _from_numpy(op: Op, index: int, array: Array) -> Array:
+    """The array as JAX's own functions would take it. One that they refuse is refused later."""
+    if array.dtype.kind in "OSUmM":
+        return array
+    taken = jnp.asarray(array)
+    if taken.dtype != array.dtype and not np.array_equal(array.astype(taken.dtype), array, True):
+        warnings.warn(
+            f"{op.name}: {op.paths()[index]} holds {array.dtype} data, which loses bits while "
+            "jax_enable_x64 is off. Turn jax_enable_x64 on, or cast the data to 32 bits.",
+            stacklevel=4,
+        )
+    return taken
+
+
+@call_p.def_impl
+def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
+    arrays = _concrete(arrays)
+    if op.staged:
+        # A traced program may pass the key through other operations, as a compiled one does.
+        return Site(op, **role._asdict(), searchable=True).run(arrays)
+    outputs, node = op.run(arrays)
+    if not role.keyed:
+        return outputs
+    # The key's memory keeps the node, so the residuals go when JAX lets go of the key.
+    return [*outputs, np.from_dlpack(node.key()) if node else np.zeros(KEY.shape, KEY.dtype)]
+
+
+@derivative_p.def_impl
+def _derivative(*arrays: Array, op: Op, witnesses: int, followed: bool) -> Sequence[Array]:
+    return staging.derivative_site(op, witnesses, followed).run(_concrete(arrays))
+
+
+def _concrete(values: Sequence[Any]) -> tuple[Array, ...]:
+    """Outside `jit`, a transform hands on a Python number as it is."""
+    return tuple(jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in values)
+
+
+def _moving(tangents: Sequence[Any]) -> list[bool]:
+    return [type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in _concrete(tangents)]
+
+
+def _zero(value: Any) -> Any:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def _push(
+    op: Op,
+    saved: Sequence[Array],
+    inputs: Sequence[Array],
+    tangents: Sequence[Any],
+    outputs: Sequence[Array],
+) -> list[Any]:
+    """The tangents of `outputs`, which `op` made of `inputs`. `saved` is the key and witnesses."""
+    moving, wanted = _moving(tangents), [is_inexact(output) for output in outputs]
+    if not any(moving) or not any(wanted):
+        return [_zero(output) for output in outputs]
+    op = op.derive("jvp", moving, wanted)
+    seeds = [tangent for tangent, flag in zip(tangents, moving, strict=True) if flag]
+    results = iter(_bind_derivative(op, saved, inputs, seeds))
+    return [next(results) if flag else _zero(y) for y, flag in zip(outputs, wanted, strict=True)]
+
+
+def _bind_derivative(
+    op: Op, saved: Sequence[Array], inputs: Sequence[Array], seeds: Sequence[Array]
+) -> Sequence[Array]:
+    arrays = *saved, *inputs[: op.kept], *seeds
+    if _is_eager(seeds) and op.kept == op.primals and (node := _kept_by(saved[0], op)):
+        return op.apply(node, arrays[len(saved) :])
+    results: Sequence[Array] = derivative_p.bind(
+        *arrays, op=op, witnesses=len(saved) - 1, followed=False
+    )
+    return results
+
+
+def _is_eager(arrays: Sequence[Any]) -> bool:
+    """Whether binding a primitive would do nothing but run it on these."""
+    is_plain = set(map(type, arrays)) == {private.array_type}
+    return is_plain and private.is_untraced is not None and private.is_untraced()
+
+
+def _kept_by(key: Any, op: Op) -> Node | None:
+    """The node of an eager call, if it serves `op`."""
+    if not isinstance(key, np.ndarray) or key.shape != KEY.shape:
+        return None
+    node = Node.find(key.tolist())
+    return node if node is not None and op.is_served_by(node) else None
+
+
+def _call_linearize(_: bool, nonzero: Mask, *operands: Array, op: Op, role: Role) -> Any:
+    """What JAX would make of `_call_jvp`, without tracing that on every call."""
+    operands = _concrete(operands)
+    primals, nonzero = operands[role.replays :], nonzero[role.replays :]
+    moving = [flag and is_inexact(primal) for flag, primal in zip(nonzero, primals, strict=True)]
+    op, run = op.tracking(moving), _call if _is_eager(operands) else call_p.bind
+    outputs, key, extras = role.split(run(*operands, op=op, role=role.with_key()))
+    # The rule must not hold the keys themselves, which would keep their residuals.
+    zeros = [_zero(extra) for extra in extras]
+
+    def push(residuals: Any, *given: Any) -> list[Any]:
+        # Newer versions pass further residuals before the tangents.
+        (saved, inputs), tangents = residuals, given[-len(moving) :]
+        return _push(op, saved, inputs, tangents, saved[1:]) + zeros
+
+    has_tangent = [any(moving) and is_inexact(output) for output in outputs] + [False] * len(extras)
+    residuals = [key, *outputs], primals
+    return [*outputs, *extras], has_tangent, residuals, *_NO_FURTHER_RESIDUALS, push
+
+
+def _linearize_rule_length() -> int | None:
+    """How many results this JAX wants of a rule, if it gives one the arguments that we expect."""
+    generic, lengths = private.generic_linearize_rule, []
+    if generic is None or private.linearize_rules is None or private.weak_cache_keys is None:
+        return None
+    with contextlib.suppress(Exception):
+        jax.make_jaxpr(lambda x: lengths.append(len(generic(jax.lax.neg_p, True, [True], x))))(1.0)
+    return lengths[0] if lengths else None
+
+
+def _call_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, op: Op, role: Role) -> Any:
+    primals, tangents = operands[role.replays :], tangents[role.replays :]
+    op = op.tracking(_moving(tangents))
+    outputs, key, extras = role.split(call_p.bind(*operands, op=op, role=role.with_key()))
+    results = _push(op, [key, *outputs], primals, tangents, outputs)
+    return [*outputs, *extras], [*results, *map(_zero, extras)]
+
+
+def _derivative_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, op: Op, witnesses: int, followed: bool
+) -> Any:
+    saved, inputs, tangents = (
+        primals[: 1 + witnesses],
+        primals[1 + witnesses :],
+        tangents[1 + witnesses :],
+    )
+    op = op.tracking(_moving(tangents))
+    outputs = derivative_p.bind(*primals, op=op, witnesses=witnesses, followed=True)
+    return outputs, _push(op, saved, inputs, tangents, outputs)
+
+
+def _derivative_transpose(
+    cotangents: Sequence[Any], *arrays: Any, op: Op, witnesses: int, followed: bool
+) -> Any:
+    saved, inputs = arrays[: 1 + witnesses], arrays[1 + witnesses :]
+    linear, seeded = [ad.is_undefined_primal(x) for x in inputs], _moving(cotangents)
+    if not any(seeded):
+        return [None] * len(arrays)
+    op = op.derive("vjp", linear, seeded)
+    seeds = [adjoint(c) for c, flag in zip(_concrete(cotangents), seeded, strict=True) if flag]
+    # The result does not depend on the values of the inputs that it is linear in.
+    kept = [
+        ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in inputs[: op.kept]
+    ]
+    results = iter(_bind_derivative(op, saved, kept, seeds))
+    return [None] * len(saved) + [adjoint(next(results)) if flag else None for flag in linear]
+
+
+def _arranged(array: Array, dim: int | None, axis: int | None, size: int) -> Array:
+    """`array`, whose batch axis is `dim`, with it at `axis`."""
+    if axis is None:
+        return array if dim is None else jax.lax.index_in_dim(array, 0, dim, keepdims=False)
+    if dim is None:
+        array, dim = jnp.broadcast_to(array, (size, *array.shape)), 0
+    return jnp.moveaxis(array, dim, axis)
+
+
+def _batched(op: Op, arrays: Sequence[Array], dims: Sequence[int | None], size: int) -> Any:
+    op, axes, result_axes = op.batched([dim is not None for dim in dims])
+    moved = [_arranged(*placed, size) for placed in zip(arrays, dims, axes, strict=True)]
+    return op, moved, result_axes
+
+
+def _call_batch(axis: Any, arrays: Any, dims: Any, *, op: Op, role: Role) -> Any:
+    start = int(role.replays)
+    tickets = [_key_rows(*placed) for placed in zip(arrays[:start], dims)]
+    if all(dim is None for dim in dims[start:]):
+        results = call_p.bind(*tickets, *arrays[start:], op=op, role=role)
+        return results, [None] * len(results)
+    op, moved, _ = _batched(op, arrays[start:], dims[start:], axis.size)
+    results = call_p.bind(*tickets, *moved, op=op, role=role)
+    return results, [0] * (len(results) - role.extras) + [None] * role.extras
+
+
+def _key_rows(key: Array, dim: int | None) -> Array:
+    """A key, of which a batch holds repetitions and padding."""
+    return key if dim is None else jnp.moveaxis(key, dim, 0)
+
+
+def _derivative_batch(axis: Any, arrays: Any, dims: Any, *, op: Op, **layout: Any) -> Any:
+    if all(dim is None for dim in dims):
+        results = derivative_p.bind(*arrays, op=op, **layout)
+        return results, [None] * len(results)
+    start = 1 + layout["witnesses"]
+    op, moved, result_axes = _batched(op, arrays[start:], dims[start:], axis.size)
+    call_axis = 0 if any(dim is not None for dim in dims[start : start + op.primals]) else None
+    key = _key_rows(arrays[0], dims[0])
+    outputs = [
+        _arranged(output, dim, call_axis, axis.size)
+        for output, dim in zip(arrays[1:start], dims[1:start], strict=True)
+    ]
+    results = derivative_p.bind(key, *outputs, *moved, op=op, **layout)
+    return results, result_axes or [0] * len(results)
+
+
+_RULE_LENGTH = _linearize_rule_length()
+_NO_FURTHER_RESIDUALS = (None,) if _RULE_LENGTH == 5 else ()
+if _RULE_LENGTH in (4, 5):
+    private.linearize_rules[call_p] = _call_linearize
+ad.primitive_jvps[call_p] = _call_jvp
+ad.primitive_jvps[derivative_p] = _derivative_jvp
+ad.primitive_transposes[derivative_p] = _derivative_transpose
+batching.fancy_primitive_batchers[call_p] = _call_batch
+batching.fancy_primitive_batchers[derivative_p] = _derivative_batch
+staging.register()
+checkpoints.register()
+loops.register()
+keys.register()
+dispatch.register()

@@ -1,0 +1,168 @@
+"""Makes a wrapped call a node of torch's autograd."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...._core import Node, Op
+from ...._protocol import Array, Source
+from .. import private
+from . import checkpointing, transforms
+from .watch import Watch
+
+
+class TorchSource(Source):
+    collects_captured = True
+
+    @private.hidden_from_dynamo
+    def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
+        is_special = _may_be_special()
+        if is_special and _is_traced():
+            raise NotImplementedError(
+                f"{op.name}: torch.func.linearize, make_fx and torch.jit.trace cannot see a "
+                "wrapped call, and would record its result as a constant. Use torch.func.jvp or "
+                "torch.compile."
+            )
+        if is_special and transforms.are_active(arrays):
+            return transforms.bind(op, arrays)
+        records = torch.is_grad_enabled()
+        active = [records and array.requires_grad for array in arrays]
+        has_tangents = False
+        if is_special and transforms.may_have_tangents():
+            duals = list(map(transforms.has_tangent, arrays))
+            has_tangents, active = any(duals), list(map(operator.or_, active, duals))
+        if False in active and (records or has_tangents):
+            # torch neither saves these for a backward pass, nor notices edits to them.
+            arrays = [array.clone() if array.is_inference() else array for array in arrays]
+        # The body runs out here, since `forward` would switch a nested torch body's autograd off.
+        by_key = False
+        if is_special and checkpointing.may_be_active():
+            outputs, node = checkpointing.run(op, arrays, active, records)
+            by_key = not has_tangents and checkpointing.drops_saved_tensors()
+        else:
+            outputs, node = op.run(arrays, active, records)
+        if node is None:
+            return [output.detach() if output.requires_grad else output for output in outputs]
+        if True not in active or (has_tangents and transforms.misses_weights(node, arrays)):
+            # Weights that the body closes over need a backward pass, though no argument does.
+            arrays = [*arrays, torch.empty(0, requires_grad=True)]
+        results: Sequence[Array] = _attach((op, node, outputs, by_key, has_tangents), *arrays)
+        return results
+
+    def records_captured(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
+    def is_differentiating(self, array: Array) -> bool:
+        if transforms.are_active([array]) or (torch.is_grad_enabled() and not array.is_leaf):
+            return True
+        return transforms.may_have_tangents() and transforms.has_tangent(array)
+
+
+_AS_IT_IS = contextlib.nullcontext()
+_jit_is_tracing: Any = getattr(torch.jit, "is_tracing", bool)
+_CAN_ASK_QUICKLY = None not in (
+    private.is_jit_tracing,
+    private.dispatch_depth,
+    private.transforms_active,
+)
+
+
+def _may_be_special() -> bool:
+    """Whether a tracer, a transform, forward mode or a checkpoint may be at work."""
+    return not _CAN_ASK_QUICKLY or bool(
+        private.is_jit_tracing()
+        or private.dispatch_depth()
+        or private.transforms_active()
+        or transforms.may_have_tangents()
+        or checkpointing.may_be_active()
+    )
+
+
+def _is_traced() -> bool:
+    """Whether a tracer is recording torch's operators as they run on real tensors."""
+    if _jit_is_tracing():
+        return True
+    if private.dispatch_depth is not None and not private.dispatch_depth():
+        return False
+    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return fx is not None and fx.get_proxy_mode() is not None
+
+
+class _Call(torch.autograd.Function):
+    """Attaches a finished run's outputs to the graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, run: tuple[Op, Node, list[Array], bool, bool], *arrays: Array
+    ) -> tuple[Array, ...]:
+        op, node, outputs, by_key, has_tangents = run
+        if node.aliases_inputs:
+            outputs = transforms.unaliased(outputs, arrays)
+        # The target reads this memory, so torch must notice if it is edited in the meantime.
+        saved = (*arrays, *outputs) if node.shares_outputs else arrays
+        if by_key:
+            # A checkpoint frees the residuals with the key, and brings back its second run's.
+            saved += (torch.from_dlpack(node.key().capsule()),)
+        ctx.save_for_backward(*saved)
+        ctx.op = op
+        ctx.node = None if by_key else node
+        ctx.watch = None if by_key or op.copies else Watch(arrays, saved)
+        if has_tangents:
+            ctx.save_for_forward(*arrays[: op.primals], *outputs)
+        ctx.set_materialize_grads(False)
+        if False in (differentiable := node.differentiable):
+            ctx.mark_non_differentiable(*transforms.unmarked(outputs, differentiable))
+        return tuple(outputs)
+
+    @staticmethod
+    @private.hidden_from_dynamo
+    def backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
+        saved = ctx.saved_tensors
+        op, node = ctx.op, ctx.node or Node.find(saved[-1].tolist())
+        assert node is not None
+        count, wrt = op.primals, None
+        if ctx.watch is not None:
+            ctx.watch.check(op)
+        if private.keeps_graph is not None and not private.keeps_graph():
+            ctx.node = ctx.watch = None
+        is_plain = not torch.is_grad_enabled() and transforms.are_plain(cotangents)
+        if is_plain and transforms.may_have_tangents():
+            is_plain = transforms.are_plain(saved)
+        if not is_plain or (count > 1 and node.selective):
+            wrt = transforms.needed(ctx, 1)[:count]
+        if is_plain:
+            gradients = node.vjp(cotangents, wrt)
+        else:
+            hint = transforms.Hint(node)
+            gradients = list(transforms.vjp(op, hint, saved[:count], cotangents, wrt or ()))
+        # torch ignores a last `None` where there is no anchor.
+        return None, *gradients, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Array | None) -> tuple[Array | None, ...]:
+        op, node = ctx.op, ctx.node
+        primals, outputs = ctx.saved_tensors[: op.primals], ctx.saved_tensors[op.primals :]
+        tangents = tangents[: op.primals]
+        tracked = (a is not None and a.requires_grad for a in (*primals, *tangents))
+        is_batched = any(map(transforms.is_legacy_batched, tangents))
+        if is_batched or (torch.is_grad_enabled() and any(tracked)):
+            hint = transforms.Hint(node)
+            results = transforms.jvp(op, hint, primals, tangents, node.differentiable)
+        else:
+            with checkpointing.unhooked() if checkpointing.may_be_active() else _AS_IT_IS:
+                results = node.jvp(tangents)
+        return tuple(
+            torch.zeros_like(output) if result is None and flag else result
+            for result, output, flag in zip(results, outputs, node.differentiable, strict=True)
+        )
+
+
+_attach: Any = _Call.apply
+if private.function_base is not None:
+    _attach = vars(private.function_base)["apply"].__get__(None, _Call)

@@ -1,0 +1,257 @@
+"""Operations that torch differentiates again or batches: `torch.func` and `create_graph=True`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ...._core import Node, Op
+from ...._protocol import Array, Derivatives, Mask
+from .. import private
+from . import checkpointing
+
+_UNTRACKED = -1
+_ANY_LEVEL = 1 << 30
+
+
+class Hint:
+    """What a call shares with its derivatives, at every level of a transform."""
+
+    def __init__(
+        self, node: Node | None = None, levels: Sequence[int] = (), collect: bool = False
+    ) -> None:
+        self.node, self.collect = node, collect
+        self.has_run = node is not None
+        # Per input: the innermost transform that differentiates it, or 0 for plain autograd.
+        self.levels = levels
+
+
+def are_active(arrays: Iterable[Array | None]) -> bool:
+    if private.transforms_active is not None:
+        return bool(private.transforms_active())
+    return any(a is not None and _is_wrapped(a) for a in arrays) or _wraps_new_tensors()
+
+
+def _is_wrapped(array: Array) -> bool:
+    return torch.func.debug_unwrap(array) is not array
+
+
+def _wraps_new_tensors() -> bool:
+    """Whether a transform other than `vmap` is active, asked in public terms."""
+    return _is_wrapped(torch.empty(0, device="cpu"))
+
+
+def may_have_tangents() -> bool:
+    return private.forward_ad is None or private.forward_ad._current_level >= 0
+
+
+def has_tangent(array: Array) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(array).tangent is not None
+
+
+def are_plain(arrays: Sequence[Array | None]) -> bool:
+    """Whether nothing batches these tensors, or follows them in forward mode."""
+    if are_active(arrays):
+        return False
+    if (is_batched := private.is_legacy_batched) is not None:
+        for array in arrays:
+            if array is not None and is_batched(array):
+                return False
+    return not may_have_tangents() or not any(a is not None and has_tangent(a) for a in arrays)
+
+
+def is_legacy_batched(array: Array | None) -> bool:
+    test = private.is_legacy_batched
+    return test is not None and array is not None and bool(test(array))
+
+
+def unaliased(outputs: list[Array], inputs: Sequence[Array]) -> list[Array]:
+    """The outputs, with an alias in place of any input, which torch would treat as a view."""
+    given = set(map(id, inputs))
+    return [output.detach() if id(output) in given else output for output in outputs]
+
+
+def unmarked(outputs: Sequence[Array], mask: Mask) -> list[Array]:
+    return [output for output, flag in zip(outputs, mask, strict=True) if not flag]
+
+
+def needed(ctx: Any, skipped: int) -> list[bool]:
+    """Which tensor inputs this backward pass is after, of those that require a gradient."""
+    needs = list(ctx.needs_input_grad[skipped:])
+    if private.will_run is None or sum(needs) < 2:
+        return needs
+    return [need and _will_run(n) for need, (n, _) in zip(needs, ctx.next_functions, strict=True)]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(private.will_run(node))
+    except RuntimeError:
+        # It refuses to answer for a leaf whose gradient `autograd.grad` returns.
+        return True
+
+
+def bind(op: Op, arrays: list[Array]) -> Sequence[Array]:
+    hint = Hint(None, list(map(_level, arrays)), torch.is_grad_enabled() and _only_batches())
+    results: Sequence[Array] = _Operation.apply(op, hint, *arrays)
+    if (
+        hint.collect
+        and isinstance(hint.node, Node)
+        and (set(hint.levels) <= {_UNTRACKED} or misses_weights(hint.node, arrays))
+    ):
+        raise NotImplementedError(
+            f"{op.name}: under torch.vmap, weights that the body closes over get gradients only "
+            "if an argument requires one too. Pass the weights as arguments, or use no_grad."
+        )
+    return results
+
+
+def misses_weights(node: Node, arrays: list[Array]) -> bool:
+    """Whether arguments that only have tangents would leave captured weights out of the graph."""
+    is_recorded = (torch.func.debug_unwrap(array).requires_grad for array in arrays)
+    return node.reaches_weights and not any(is_recorded)
+
+
+def _only_batches() -> bool:
+    """Whether any derivative will be a plain backward pass, in which weights collect `.grad`."""
+    if private.functorch is None:
+        return not _wraps_new_tensors()
+    kinds = {level.key() for level in private.functorch.get_interpreter_stack() or ()}
+    return kinds == {private.functorch.TransformType.Vmap}
+
+
+def _level(array: Array) -> int:
+    functorch = private.functorch
+    if not (array.is_floating_point() or array.is_complex()):
+        return _UNTRACKED
+    if functorch is None:
+        if _wraps_new_tensors():
+            return _ANY_LEVEL
+        array = torch.func.debug_unwrap(array)
+        is_recorded = array.requires_grad and torch.is_grad_enabled()
+        return 0 if is_recorded or has_tangent(array) else _UNTRACKED
+    while functorch.is_functorch_wrapped_tensor(array):
+        if functorch.is_gradtrackingtensor(array) and _is_differentiated(array):
+            return int(functorch.maybe_get_level(array))
+        array = functorch.get_unwrapped(array)
+    is_recorded = array.requires_grad and torch.is_grad_enabled()
+    return 0 if is_recorded or may_have_tangents() else _UNTRACKED
+
+
+def _is_differentiated(array: Array) -> bool:
+    if array.requires_grad:
+        return True
+    level = private.functorch.maybe_get_level(array)
+    is_jvp = private.functorch.TransformType.Jvp
+    return any(
+        t.level() == level and t.key() == is_jvp
+        for t in private.functorch.get_interpreter_stack() or ()
+    )
+
+
+def vjp(
+    op: Op, hint: Hint, inputs: Sequence[Array], cotangents: Derivatives, wrt: Mask
+) -> Derivatives:
+    seeded = [cotangent is not None for cotangent in cotangents]
+    return _derive(op.derive("vjp", wrt, seeded), hint, inputs, cotangents, wrt)
+
+
+def jvp(
+    op: Op, hint: Hint, inputs: Sequence[Array], tangents: Derivatives, wanted: Mask
+) -> Derivatives:
+    seeded = [tangent is not None for tangent in tangents]
+    return _derive(op.derive("jvp", seeded, wanted), hint, inputs, tangents, wanted)
+
+
+def _derive(
+    op: Op, hint: Hint, inputs: Sequence[Array], seeds: Derivatives, wanted: Mask
+) -> Derivatives:
+    given = [seed for seed in seeds if seed is not None]
+    if hint.node is None or not given:
+        return [None] * len(wanted)
+    results = iter(_apply(op, hint, [*inputs[: op.kept], *given]))
+    return [next(results) if flag else None for flag in wanted]
+
+
+def _apply(op: Op, hint: Hint, arrays: Sequence[Array], level: int = 1) -> Sequence[Array]:
+    """Applies `op`, with `torch.vmap` in place of each level of the legacy batching."""
+    if not any(map(is_legacy_batched, arrays)):
+        results: Sequence[Array] = _Operation.apply(op, hint, *arrays)
+        return results
+    # A tensor that lacks this level gets a batch of the size asked for.
+    rows = [
+        private.remove_batch_dim(a, level, 0, 0) if is_legacy_batched(a) else None for a in arrays
+    ]
+    dims = tuple(0 if row is not None and len(row) else None for row in rows)
+    if 0 not in dims:
+        return _apply(op, hint, arrays, level + 1)
+    batch = [array if dim is None else row for array, row, dim in zip(arrays, rows, dims)]
+    results = torch.vmap(lambda *row: _apply(op, hint, row, level + 1), dims)(*batch)
+    return [private.add_batch_dim(result, 0, level) for result in results]
+
+
+class _Operation(torch.autograd.Function):
+    """A call or any of its derivatives, whose own derivatives and batches are again such."""
+
+    @staticmethod
+    def forward(op: Op, hint: Hint, *arrays: Array) -> tuple[Array, ...]:
+        if hint.has_run:
+            assert hint.node is not None
+            with checkpointing.unhooked():
+                return tuple(op.apply(hint.node, arrays))
+        active = [level != _UNTRACKED for level in hint.levels]
+        outputs, hint.node = checkpointing.run(op, list(arrays), active, hint.collect)
+        hint.has_run = True
+        return tuple(unaliased(outputs, arrays))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
+        ctx.op, ctx.hint, *arrays = inputs
+        ctx.count = len(arrays)
+        ctx.inexact = [array.is_floating_point() or array.is_complex() for array in output]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*unmarked(output, ctx.inexact))
+        is_call = ctx.count == ctx.op.primals
+        ctx.save_for_backward(*arrays, *(output if is_call else ()))
+        ctx.save_for_forward(*arrays, *output)
+
+    @staticmethod
+    @private.hidden_from_dynamo
+    def backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
+        inputs = ctx.saved_tensors[: ctx.count]
+        wrt = needed(ctx, 2)
+        try:
+            return None, None, *vjp(ctx.op, ctx.hint, inputs, cotangents, wrt)
+        except NotImplementedError as error:
+            if private.will_run is None and any(wrt[ctx.op.kept :]):
+                error.add_note(
+                    "Without torch's private entry points, torch.autograd.functional.jvp asks for "
+                    "a second derivative too. Use torch.func.jvp."
+                )
+            raise
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
+        inputs, outputs = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
+        results = jvp(ctx.op, ctx.hint, inputs, tangents[2:], ctx.inexact)
+        return tuple(
+            torch.zeros_like(output) if result is None and flag else result
+            for result, output, flag in zip(results, outputs, ctx.inexact, strict=True)
+        )
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], op: Op, hint: Hint, *arrays: Array) -> Any:
+        # Transforms inside this one differentiate each row on its own.
+        outer = private.functorch.maybe_current_level() or 0 if private.functorch else 0
+        op = op.tracking([level > outer for level in hint.levels])
+        op, axes, result_axes = op.batched([dim is not None for dim in dims[2:]])
+        moved = []
+        for array, dim, axis in zip(arrays, dims[2:], axes, strict=True):
+            if axis is not None and dim is None:
+                moved.append(array.expand(info.batch_size, *array.shape).movedim(0, axis))
+            else:
+                moved.append(array if axis is None else array.movedim(dim, axis))
+        results = _Operation.apply(op, hint, *moved)
+        return results, tuple(result_axes or [0] * len(results))

@@ -1,0 +1,188 @@
+"""Runs torch bodies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
+from typing import Any
+
+import torch
+
+from ...._core import Body, Spec
+from ...._protocol import Array, Derivatives, FlatFunction, Linearization, Mask, Target
+from ...._runtime.frozen import frozen
+from ...._runtime.second_runs import restorer
+from ...._runtime.sizes.expression import Dimension, Symbolic
+from ...._runtime.views import base_watcher
+from .. import private
+from . import inference, journal, symbolic
+from .modes import is_recording, recording, takes_gradients
+from .run import TorchRun
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+_UNCOUNTED_WRITERS = frozenset(
+    {"batch_norm", "instance_norm", "JITFunction"}
+    | {f"{alias}=" for alias in ("data", "numpy", "untyped_storage", "asarray", "from_dlpack")}
+)
+_NO_AUTOCAST = (False, False)
+_may_be_wrapped = private.transforms_active or (lambda: True)
+_unwrapped = torch.func.debug_unwrap
+with torch.inference_mode(False):
+    _base_is_shared = base_watcher("_base", torch.empty(1, device="cpu").view(1))
+
+
+class TorchTarget(Target):
+    captures = True
+
+    def call(self, body: Body, inputs: list[Array]) -> list[Array]:
+        if not torch.is_grad_enabled() or takes_gradients(body):
+            return body(*inputs)
+        with torch.no_grad():
+            return body(*inputs)
+
+    def linearize(
+        self, body: Body, inputs: list[Array], active: Mask, collect: bool
+    ) -> tuple[list[Array], Linearization]:
+        if not is_recording():
+            with recording():
+                inputs = [array.clone() if array.is_inference() else array for array in inputs]
+                return self.linearize(body, inputs, active, collect)
+        for n, array in enumerate(inputs):
+            array.requires_grad = active[n]
+        drawn_from = _generator_states()
+        outputs = body(*inputs)
+        return outputs, TorchRun(body, inputs, outputs, collect and not frozen.get(), drawn_from)
+
+    def vectorize(self, fn: FlatFunction, mapped: Mask, body: Body) -> FlatFunction:
+        dims = tuple(0 if flag else None for flag in mapped)
+        # A random body is looped, so that each row draws as a call of its own would.
+        vectorized: FlatFunction = torch.vmap(fn, dims, randomness="error")
+        if fn is not body:
+            return vectorized
+
+        def without_hooks(*arrays: Array) -> list[Array]:
+            # A checkpoint would fail in the backward pass, too late to loop instead.
+            with torch.autograd.graph.disable_saved_tensors_hooks("It cannot be vectorised."):
+                return vectorized(*arrays)
+
+        return without_hooks
+
+    def _infer(
+        self,
+        body: Body,
+        specs: Sequence[Spec],
+        device: int | None,
+        known: Derivatives,
+        active: Mask,
+    ) -> Sequence[Spec] | None:
+        return inference.infer(body, specs, device, known, active)
+
+    def _infer_symbolic(self, body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
+        return symbolic.infer(body, inputs)
+
+    def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
+        return inference.rehearse(body, inputs, active)
+
+    def holds_state(self, cls: type) -> bool:
+        distributions = torch.distributions.Distribution, torch.distributions.Transform
+        return issubclass(cls, (torch.nn.Module, torch.optim.Optimizer, *distributions))
+
+    def save_state(self, value: Any) -> Callable[[], object] | None:
+        if isinstance(value, torch.Generator):
+            return restorer(lambda: _State(value.get_state()), lambda s: value.set_state(s.tensor))
+        return journal.saver(value) if isinstance(value, torch.Tensor) else None
+
+    def is_trainable(self, array: Array) -> bool:
+        return bool(array.requires_grad)
+
+    def memory_id(self, array: Array) -> Hashable:
+        return journal.place(array)
+
+    def settings(self) -> object:
+        if private.any_autocast is not None and not private.any_autocast():
+            return _NO_AUTOCAST
+        # Each entry is `False`, or the dtype that autocast uses.
+        cpu, cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        return cpu and torch.get_autocast_dtype("cpu"), cuda and torch.get_autocast_dtype("cuda")
+
+    def ambient_settings(self) -> object:
+        return None if (settings := self.settings()) == _NO_AUTOCAST else settings
+
+    @contextlib.contextmanager
+    def under(self, settings: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for device, dtype in zip(_AUTOCAST_DEVICES, settings, strict=True):
+                stack.enter_context(torch.autocast(device, dtype or None, enabled=bool(dtype)))
+            yield
+
+    def random_state(self) -> object:
+        return tuple(_State(state) for state in _generator_states())
+
+    def set_random_state(self, state: Any) -> None:
+        generators = torch.default_generator, *torch.cuda.default_generators
+        for generator, saved in zip(generators, state, strict=False):
+            generator.set_state(getattr(saved, "tensor", saved))
+
+    def journal(self, commit: bool = False) -> contextlib.AbstractContextManager[object]:
+        return journal.journal(commit)
+
+    def clone(self, array: Array) -> Array:
+        return array.clone()
+
+    def version(self, array: Array) -> object:
+        try:
+            # A write under `vmap` counts for the whole batch, and not for its wrapper.
+            return (_unwrapped(array) if _may_be_wrapped() else array)._version
+        except RuntimeError:  # An inference tensor keeps none.
+            return None
+
+    def differs(self, clone: Array, original: Array) -> bool:
+        # Writes through `.data` or `.numpy()` leave the version as it was.
+        if clone.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
+        try:
+            return journal.differs(_unwrapped(clone), _unwrapped(original))
+        except RuntimeError:
+            return True
+
+    def uncounted_writers(self) -> Set[str]:
+        return _UNCOUNTED_WRITERS
+
+    def views_retained(self, output: Array) -> bool:
+        base = output._base
+        if (output if base is None else base).grad_fn is not None:
+            return False
+        if private.storage_users is None or output.layout is not torch.strided:
+            return True
+        # `detach` and `.data` make no view, so only the storage knows of the other tensor. Its
+        # users are the output, its base, and the storage object itself.
+        storage = output.untyped_storage()
+        # Nothing counts the users of memory that is not torch's own, as after `from_numpy`.
+        if not storage.resizable():
+            return True
+        expected = 2 if base is None else 3
+        del base
+        return private.storage_users(storage._cdata) > expected or _base_is_shared(output)
+
+    def refused_write(self, error: BaseException) -> bool:
+        text = str(error)
+        return isinstance(error, RuntimeError) and "leaf Variable" in text and "in-place" in text
+
+
+class _State:
+    """A generator's state, comparable with `==`."""
+
+    def __init__(self, tensor: Array) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _State) and torch.equal(self.tensor, other.tensor)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _generator_states() -> list[Array]:
+    states = [torch.default_generator.get_state()]
+    for generator in torch.cuda.default_generators:
+        states.append(generator.get_state())
+    return states

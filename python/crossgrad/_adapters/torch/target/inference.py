@@ -1,0 +1,85 @@
+"""Runs a torch body on fake tensors, which have shapes and no memory."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...._core import Body, Spec
+from ...._protocol import Array, Derivatives, Mask
+from .. import private
+from .modes import recording, takes_gradients
+
+
+def infer(
+    body: Body, specs: Sequence[Spec], device: int | None, known: Derivatives, active: Mask
+) -> list[Spec] | None:
+    """`None` if the body needs values. Operators on nothing but known tensors run for real."""
+    mode = fake_mode()
+    if mode is None:
+        return None
+    place = "cpu" if device is None else f"cuda:{device}"
+    try:
+        with mode:
+            inputs = [
+                torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=place)
+                if array is None
+                else array
+                for spec, array in zip(specs, known)
+            ]
+        with quietly():
+            outputs = rehearse(body, inputs, active)
+        is_dense = all(output.layout is torch.strided for output in outputs)
+        return [Spec(output.shape, output.dtype) for output in outputs] if is_dense else None
+    except Exception:  # If the body is at fault, a run on real tensors says so.
+        return None
+
+
+def rehearse(body: Body, inputs: list[Array], active: Mask) -> list[Array]:
+    # A compiler may learn only later that it must differentiate the call.
+    if not takes_gradients(body) and not any(active):
+        with torch.no_grad():
+            return body(*inputs)
+    tracked = [takes_gradients(body) or flag for flag in active]
+    with recording():
+        return body(*(_tracked(x) if flag else x for x, flag in zip(inputs, tracked)))
+
+
+def _tracked(array: Array) -> Array:
+    """The same memory, as a tensor that requires a gradient and may be written to."""
+    is_inexact = array.is_floating_point() or array.is_complex()
+    return _Tracked.apply([array], torch.empty(0, requires_grad=True)) if is_inexact else array
+
+
+class _Tracked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: list[Array], anchor: Array) -> Array:
+        return hidden[0].data
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> tuple[None, None]:
+        return None, None
+
+
+def fake_mode(shape_env: Any = None) -> Any:
+    make, config = private.fake_mode, private.patch_config
+    if make is None or config is None:
+        return None
+    # Else a kernel from outside torch would be handed a null pointer.
+    with config(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return make(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """torch logs each operator that fails on fake tensors, with its traceback."""
+    logger, refuse = logging.getLogger("torch._subclasses.fake_tensor"), lambda _: False
+    logger.addFilter(refuse)
+    try:
+        yield
+    finally:
+        logger.removeFilter(refuse)

@@ -1,0 +1,104 @@
+"""Warp as the callee: reverse mode through `wp.Tape`."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import warp as wp
+
+from crossgrad import Linearization, Target
+
+from ..arrays import is_float, shaped_like
+from ..private import require_attributes
+from ..structs import is_struct_type
+from .effects import plain
+from .history import memory_of
+from .interception import install, reporting_to
+from .recording import Recording
+from .saving import saver
+
+# Warp's tape and default device belong to the process, so one thread's launches would be recorded
+# on another's tape.
+_ONE_AT_A_TIME = threading.RLock()
+_OWN_COPY = "_crossgrad_own_copy"
+
+
+@contextlib.contextmanager
+def _on_device_of(arrays: Sequence[Any]) -> Iterator[None]:
+    wp.init()
+    with _ONE_AT_A_TIME, wp.ScopedDevice(arrays[0].device if arrays else None):
+        yield
+
+
+class WarpTarget(Target):
+    def call(self, body: Any, inputs: list[Any]) -> list[Any]:
+        with _on_device_of(inputs):
+            return super().call(body, inputs)
+
+    def linearize(
+        self, body: Any, inputs: list[Any], active: Sequence[bool], collect: bool
+    ) -> tuple[list[Any], Linearization]:
+        with _on_device_of(inputs):
+            require_attributes()
+            # Also those that are not active: `wp.empty_like` takes the flag from its model, and
+            # an array without it would cut off the gradients of the others.
+            for array in inputs:
+                array.requires_grad = is_float(array)
+            install()
+            recording = Recording(body.name, inputs, active)
+            with recording.taping(), reporting_to(recording):
+                outputs = body(*inputs)
+            with reporting_to(None, is_deaf=True):
+                recording.save_captured()
+        return outputs, _Run(body.name, recording, inputs, outputs)
+
+    def holds_state(self, cls: type) -> bool:
+        return issubclass(cls, wp.Mesh) or is_struct_type(cls)
+
+    def save_state(self, value: Any) -> Callable[[], object] | None:
+        return saver(value)
+
+    def memory_id(self, array: Any) -> Hashable:
+        return next((memory_of(part).root.ptr for part in plain(array)), id(array))
+
+    def clone(self, array: Any) -> Any:
+        clone = shaped_like(wp.clone(array), array)
+        setattr(clone, _OWN_COPY, True)
+        return clone
+
+    def differs(self, clone: Any, original: Any) -> bool:
+        # Nothing would reveal a write in a later call, so a body that got a copy always gets one.
+        # Only with copy=False does it get the caller's array, which is checked here once.
+        return hasattr(clone, _OWN_COPY) or clone.numpy().tobytes() != original.numpy().tobytes()
+
+    def views_retained(self, output: Any) -> bool:
+        # A view has no deleter, nor has an array over memory that is not Warp's.
+        return getattr(output, "deleter", None) is None
+
+    def restore(self, array: Any, contents: Any) -> None:
+        wp.copy(array, contents)
+
+
+class _Run(Linearization):
+    def __init__(
+        self, name: str, recording: Recording, inputs: list[Any], outputs: list[Any]
+    ) -> None:
+        self._name, self._recording, self._inputs, self._outputs = name, recording, inputs, outputs
+        self.differentiable = [is_float(output) for output in outputs]
+
+    def vjp(self, cotangents: Sequence[Any], wrt: Sequence[bool]) -> Sequence[Any]:
+        wanted = [array if on else None for array, on in zip(self._inputs, wrt)]
+        with _on_device_of(self._inputs), reporting_to(None, is_deaf=True):
+            return self._recording.gradients(self._outputs, cotangents, wanted)
+
+    def jvp(self, tangents: Sequence[Any]) -> Sequence[Any]:
+        raise NotImplementedError(
+            f"{self._name}: Warp has no forward mode. Use reverse mode, or give wrap both a "
+            "jvp= and a vjp= rule."
+        )
+
+    def nbytes(self) -> int:
+        return self._recording.nbytes()

@@ -1,0 +1,1 @@
+"""Tools for people: the doctor, and the check of an adapter."""
