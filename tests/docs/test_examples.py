@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-FOLDER = pathlib.Path(__file__).parents[1] / "docs" / "examples"
+FOLDER = pathlib.Path(__file__).parents[2] / "docs" / "examples"
 
 
 def loss_falls(factor):
@@ -68,3 +68,12 @@ def test_three_sgd_steps_of_resnet_match_native_torch(x64):
     for name, expected in native.state_dict().items():
         change = (expected - initial[name]).double().norm()
         assert (model.state_dict()[name] - expected).double().norm() < 1e-8 * change, name
+
+
+def test_scipy_minimizes_through_three_frameworks():
+    example = load("minimize")
+    result, fitted = example.main()
+    assert result.success
+    assert {name: float(value) for name, value in fitted.items()} == pytest.approx(
+        example.TRUTH, abs=0.02
+    )

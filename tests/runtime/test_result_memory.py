@@ -49,3 +49,19 @@ def test_a_view_of_a_temporary_is_shared():
     assert (addresses.pop() != JAX.pointer(result)) == PUBLIC_ONLY
     result = cg.wrap("jax", "torch", copy=False)(body)(JAX.array([1.0, 2.0]))
     assert addresses == [JAX.pointer(result)]
+
+
+BORROWERS = {
+    "buffer": lambda kept: np.frombuffer(kept.data, kept.dtype),
+    "view of a buffer": lambda kept: np.frombuffer(kept.data, kept.dtype)[:],
+    "window": lambda kept: np.lib.stride_tricks.as_strided(kept),
+    "tensor": lambda kept: torch.from_numpy(kept).numpy(),
+}
+
+
+@pytest.mark.parametrize("borrow", BORROWERS)
+def test_a_numpy_result_over_the_memory_of_another_object(borrow):
+    kept = np.zeros(2, "float32")
+    double = cg.wrap("torch", "numpy")(lambda x: BORROWERS[borrow](np.multiply(x, 2, out=kept)))
+    results = [double(torch.tensor(values)) for values in ([1.0, 2.0], [3.0, 4.0])]
+    assert_close(results, [[2, 4], [6, 8]])

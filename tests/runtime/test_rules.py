@@ -1,4 +1,6 @@
-"""The arguments that a rule sees, and those that it must answer for."""
+"""Hand-written rules: the arguments that they see and must answer for, and their copies."""
+
+import copy
 
 import numpy as np
 import pytest
@@ -45,3 +47,24 @@ def test_a_rule_may_not_leave_out_an_argument_that_was_passed():
     )
     with pytest.raises(ValueError, match="has 1 entries"):
         TORCH.derivative("reverse", wrapped, X, W)
+
+
+class Solver:
+    def __init__(self):
+        self.scale = 2
+        self.wrapped = cg.wrap("torch", "numpy", vjp=self.vjp)(self.solve)
+
+    def solve(self, x):
+        return self.scale * x
+
+    def vjp(self, args, out, cotangent):
+        return (self.scale * cotangent,)
+
+
+def test_rules_that_are_methods_follow_a_deep_copy():
+    original, x = Solver(), TORCH.array(ramp(3))
+    twin = copy.deepcopy(original)
+    twin.scale = 5
+    for solver, scale in (original, 2), (twin, 5):
+        assert_close(solver.wrapped(x), scale * x)
+        assert_close(TORCH.grad(solver.wrapped, x), np.full(3, scale))

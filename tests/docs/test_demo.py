@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-DEMO = pathlib.Path(__file__).parents[1] / "docs" / "examples" / "digits.py"
+DEMO = pathlib.Path(__file__).parents[2] / "docs" / "examples" / "digits.py"
 
 
 @pytest.fixture(scope="module")

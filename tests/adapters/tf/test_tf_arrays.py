@@ -1,5 +1,7 @@
 """TensorFlow's own kinds of arrays and containers."""
 
+import collections
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -132,3 +134,8 @@ def test_int32_tensors_that_claim_a_gpu_are_exported_from_the_host(monkeypatch):
         assert (exported[-2] is not labels, exported[-1] is not values) == (moved, False)
         assert exported[-2].backing_device.endswith("CPU:0")
         assert_same(exported[-2], labels)
+
+
+def test_a_user_string_is_a_leaf_though_tensorflow_takes_it_for_a_sequence():
+    text = collections.UserString("ab")
+    assert cg.wrap("tf", "numpy")(lambda x, label: label)(tf.ones(1), text) is text
