@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 DIFFERENTIABLE = frozenset(
     (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128)
 )
+_TOLERANCE = 0.02
 
 
 class TapedRun(Linearization):
@@ -85,7 +86,7 @@ class TapedRun(Linearization):
             wrt = [tangent is not None for tangent in tangents]
             gradients = _pull_back(self.tape, outputs, inputs, seeds, wrt)
         results = _pull_back(transpose, gradients, seeds, tangents, seeded)
-        if tf.executing_eagerly():
+        if tf.executing_eagerly() and not _sums_agree(gradients, tangents, results):
             self.check_transpose(gradients, tangents, results)
         return results
 
@@ -108,7 +109,7 @@ class TapedRun(Linearization):
         # Terms that cancel inside the body leave noise of the tangents' own size.
         coarse = any(tensor.dtype.size < 4 for tensor in tensors)
         noise = (0.1 if coarse else 1e-4) * sum(np.abs(_wide(t)).sum() for _, t in pairs)
-        if gap > 0.02 * scale + noise:
+        if gap > _TOLERANCE * scale + noise:
             raise NotImplementedError(
                 f"{self.body.name}: forward mode transposes the body's gradient, and that is not "
                 "a linear TensorFlow function of its cotangent (a tf.custom_gradient that uses "
@@ -180,6 +181,33 @@ def _pull_back(
         raise
     gradients = [next(found) if flag else None for flag in wrt]
     return [None if gradient is None else as_tensor(gradient) for gradient in gradients]
+
+
+def _sums_agree(
+    gradients: Sequence[Array | None],
+    tangents: Sequence[Array | None],
+    results: Sequence[Array | None],
+) -> bool:
+    """A stricter form of `check_transpose`'s test, which copies nothing and mostly holds."""
+    pulled = pushed = 0.0
+    try:
+        for gradient, tangent in zip(gradients, tangents):
+            if gradient is not None:
+                pulled += float(np.vdot(_view(gradient), _view(tangent)))
+        for result in results:
+            if result is not None:
+                pushed += float(np.add.reduce(_view(result), None))
+    except (BufferError, TypeError, ValueError):
+        return False
+    return abs(pulled - pushed) <= _TOLERANCE * min(abs(pulled), abs(pushed))
+
+
+def _view(tensor: Array) -> memoryview:
+    """Raises unless the tensor holds single or double floats."""
+    view = memoryview(tensor)
+    if view.format not in ("f", "d"):
+        raise TypeError(view.format)
+    return view
 
 
 def _explain(error: Exception) -> None:
