@@ -22,8 +22,8 @@ RUN := llvm=$$(scripts/find-llvm) && DRJIT_LIBLLVM_PATH=$$llvm PATH="$(BIN):$$PA
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-rust test-python test-gpu test-oldest test-newest test-public \
-	test-install test-valgrind test-zoo lint bench profile soak wheel extension compile constraints \
-	versions
+	test-install test-valgrind test-zoo lint docs bench profile soak wheel extension compile \
+	constraints versions
 .NOTPARALLEL:
 
 demo: $(call needs,demo,extension)
@@ -75,6 +75,9 @@ lint: $(VENV)/.installed-full
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(call needs,docs)
+	$(PYTHON) -m mkdocs build --strict $(ARGS)
 
 bench: $(call needs,full,extension)
 	$(RUN) tests/benchmarks/run.py $(ARGS)
