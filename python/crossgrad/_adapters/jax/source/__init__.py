@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax.interpreters import ad, batching
 
 from ...._core import KEY, Node, Op, Site
 from ...._protocol import Array, Mask, Source
+from ...._runtime.derivatives import derive
 from .. import private
 from ..arrays import adjoint, is_inexact
 from . import checkpoints, dispatch, keys, loops, staging, threads
@@ -80,6 +82,10 @@ def _moving(tangents: Sequence[Any]) -> list[bool]:
     return [type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in _concrete(tangents)]
 
 
+def _seeds(tangents: Sequence[Any]) -> list[Array | None]:
+    return [tangent if flag else None for tangent, flag in zip(tangents, _moving(tangents))]
+
+
 def _zero(value: Any) -> Any:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
@@ -92,23 +98,22 @@ def _push(
     outputs: Sequence[Array],
 ) -> list[Any]:
     """The tangents of `outputs`, which `op` made of `inputs`. `saved` is the key and witnesses."""
-    moving, wanted = _moving(tangents), [is_inexact(output) for output in outputs]
-    if not any(moving) or not any(wanted):
+    wanted = [is_inexact(output) for output in outputs]
+    if not any(wanted):
         return [_zero(output) for output in outputs]
-    op = op.derive("jvp", moving, wanted)
-    seeds = [tangent for tangent, flag in zip(tangents, moving, strict=True) if flag]
-    results = iter(_bind_derivative(op, saved, inputs, seeds))
-    return [next(results) if flag else _zero(y) for y, flag in zip(outputs, wanted, strict=True)]
+    results = derive(op, "jvp", inputs, _seeds(tangents), wanted, functools.partial(_bind, saved))
+    return [_zero(y) if t is None else t for y, t in zip(outputs, results, strict=True)]
 
 
-def _bind_derivative(
-    op: Op, saved: Sequence[Array], inputs: Sequence[Array], seeds: Sequence[Array]
-) -> Sequence[Array]:
-    arrays = *saved, *inputs[: op.kept], *seeds
-    if _is_eager(seeds) and op.kept == op.primals and (node := _kept_by(saved[0], op)):
-        return op.apply(node, arrays[len(saved) :])
+def _bind(saved: Sequence[Array], op: Op, operands: list[Array]) -> Sequence[Array]:
+    if (
+        op.kept == op.primals
+        and _is_eager(operands[op.kept :])
+        and (node := _kept_by(saved[0], op))
+    ):
+        return op.apply(node, operands)
     results: Sequence[Array] = derivative_p.bind(
-        *arrays, op=op, witnesses=len(saved) - 1, followed=False
+        *saved, *operands, op=op, witnesses=len(saved) - 1, followed=False
     )
     return results
 
@@ -182,17 +187,18 @@ def _derivative_transpose(
     cotangents: Sequence[Any], *arrays: Any, op: Op, witnesses: int, followed: bool
 ) -> Any:
     saved, inputs = arrays[: 1 + witnesses], arrays[1 + witnesses :]
-    linear, seeded = [ad.is_undefined_primal(x) for x in inputs], _moving(cotangents)
-    if not any(seeded):
-        return [None] * len(arrays)
-    op = op.derive("vjp", linear, seeded)
-    seeds = [adjoint(c) for c, flag in zip(_concrete(cotangents), seeded, strict=True) if flag]
-    # The result does not depend on the values of the inputs that it is linear in.
-    kept = [
-        ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in inputs[: op.kept]
-    ]
-    results = iter(_bind_derivative(op, saved, kept, seeds))
-    return [None] * len(saved) + [adjoint(next(results)) if flag else None for flag in linear]
+
+    def bind(op: Op, operands: list[Any]) -> Iterable[Array]:
+        # The result does not depend on the values of the inputs that it is linear in.
+        kept = [
+            ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
+            for x in operands[: op.kept]
+        ]
+        seeds = map(adjoint, _concrete(operands[op.kept :]))
+        return map(adjoint, _bind(saved, op, [*kept, *seeds]))
+
+    linear = [ad.is_undefined_primal(x) for x in inputs]
+    return [None] * len(saved) + derive(op, "vjp", inputs, _seeds(cotangents), linear, bind)
 
 
 def _arranged(array: Array, dim: int | None, axis: int | None, size: int) -> Array:

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ...._protocol import Array, Mask
+from ...._runtime.derivatives import derive, marked, spread
 from ..arrays import as_tensor
 from .recording import record
 
 if TYPE_CHECKING:
     from ...._core import Op
-
-T = TypeVar("T")
-
-
-def marked(items: Iterable[T], mask: Mask) -> list[T]:
-    return list(itertools.compress(items, mask))
-
-
-def spread(items: Iterable[T], mask: Mask) -> list[T | None]:
-    """The inverse of `marked`."""
-    remaining = iter(items)
-    return [next(remaining) if flag else None for flag in mask]
 
 
 class Residuals:
@@ -64,18 +53,12 @@ class Applied:
         return marked(self.jvp(spread(tangents, self.tracked)), self.differentiable)
 
     def vjp(self, cotangents: list[Array | None], wrt: Mask) -> Sequence[Array | None]:
-        seeded = [cotangent is not None for cotangent in cotangents]
-        if not any(seeded):
-            return [None] * len(self.inputs)
-        op = self.op.derive("vjp", wrt, seeded)
-        return spread(self.evaluate(op, cotangents, marked(self.inputs, wrt)), wrt)
+        bind = functools.partial(self._bind, marked(self.inputs, wrt))
+        return derive(self.op, "vjp", self.inputs, cotangents, wrt, bind)
 
     def jvp(self, tangents: list[Array | None]) -> Sequence[Array | None]:
-        seeded = [tangent is not None for tangent in tangents]
-        op = self.op.derive("jvp", seeded, self.differentiable)
-        like = marked(self.outputs, self.differentiable)
-        return spread(self.evaluate(op, tangents, like), self.differentiable)
+        bind = functools.partial(self._bind, marked(self.outputs, self.differentiable))
+        return derive(self.op, "jvp", self.inputs, tangents, self.differentiable, bind)
 
-    def evaluate(self, op: Op, seeds: Sequence[Array | None], like: list[Array]) -> list[Array]:
-        given = [as_tensor(seed) for seed in seeds if seed is not None]
-        return self.residuals.evaluate(op, self.inputs[: op.kept] + given, like)
+    def _bind(self, like: list[Array], op: Op, operands: list[Array]) -> list[Array]:
+        return self.residuals.evaluate(op, list(map(as_tensor, operands)), like)

@@ -140,7 +140,7 @@ class _Call(torch.autograd.Function):
             gradients = node.vjp(cotangents, wrt)
         else:
             hint = transforms.Hint(node)
-            gradients = list(transforms.vjp(op, hint, saved[:count], cotangents, wrt or ()))
+            gradients = transforms.derive(op, "vjp", hint, saved[:count], cotangents, wrt or ())
         # torch ignores a last `None` where there is no anchor.
         return None, *gradients, None
 
@@ -153,14 +153,11 @@ class _Call(torch.autograd.Function):
         is_batched = any(map(transforms.is_legacy_batched, tangents))
         if is_batched or (torch.is_grad_enabled() and any(tracked)):
             hint = transforms.Hint(node)
-            results = transforms.jvp(op, hint, primals, tangents, node.differentiable)
+            results = transforms.derive(op, "jvp", hint, primals, tangents, node.differentiable)
         else:
             with checkpointing.unhooked() if checkpointing.may_be_active() else _AS_IT_IS:
                 results = node.jvp(tangents)
-        return tuple(
-            torch.zeros_like(output) if result is None and flag else result
-            for result, output, flag in zip(results, outputs, node.differentiable, strict=True)
-        )
+        return transforms.filled(results, outputs, node.differentiable)
 
 
 _attach: Any = _Call.apply

@@ -9,6 +9,7 @@ import torch
 
 from ...._core import Node, Op
 from ...._protocol import Array, Derivatives, Mask
+from ...._runtime import derivatives
 from .. import private
 from . import checkpointing
 
@@ -151,28 +152,25 @@ def _is_differentiated(array: Array) -> bool:
     )
 
 
-def vjp(
-    op: Op, hint: Hint, inputs: Sequence[Array], cotangents: Derivatives, wrt: Mask
-) -> Derivatives:
-    seeded = [cotangent is not None for cotangent in cotangents]
-    return _derive(op.derive("vjp", wrt, seeded), hint, inputs, cotangents, wrt)
-
-
-def jvp(
-    op: Op, hint: Hint, inputs: Sequence[Array], tangents: Derivatives, wanted: Mask
-) -> Derivatives:
-    seeded = [tangent is not None for tangent in tangents]
-    return _derive(op.derive("jvp", seeded, wanted), hint, inputs, tangents, wanted)
-
-
-def _derive(
-    op: Op, hint: Hint, inputs: Sequence[Array], seeds: Derivatives, wanted: Mask
-) -> Derivatives:
-    given = [seed for seed in seeds if seed is not None]
-    if hint.node is None or not given:
+def derive(
+    op: Op,
+    mode: derivatives.Mode,
+    hint: Hint,
+    inputs: Sequence[Array],
+    seeds: Derivatives,
+    wanted: Mask,
+) -> list[Array | None]:
+    if hint.node is None:
         return [None] * len(wanted)
-    results = iter(_apply(op, hint, [*inputs[: op.kept], *given]))
-    return [next(results) if flag else None for flag in wanted]
+    return derivatives.derive(op, mode, inputs, seeds, wanted, lambda op, xs: _apply(op, hint, xs))
+
+
+def filled(tangents: Derivatives, outputs: Sequence[Array], mask: Mask) -> tuple[Array | None, ...]:
+    """torch wants a tangent for each differentiable output."""
+    return tuple(
+        torch.zeros_like(output) if tangent is None and flag else tangent
+        for tangent, output, flag in zip(tangents, outputs, mask, strict=True)
+    )
 
 
 def _apply(op: Op, hint: Hint, arrays: Sequence[Array], level: int = 1) -> Sequence[Array]:
@@ -223,7 +221,7 @@ class _Operation(torch.autograd.Function):
         inputs = ctx.saved_tensors[: ctx.count]
         wrt = needed(ctx, 2)
         try:
-            return None, None, *vjp(ctx.op, ctx.hint, inputs, cotangents, wrt)
+            return None, None, *derive(ctx.op, "vjp", ctx.hint, inputs, cotangents, wrt)
         except NotImplementedError as error:
             if private.will_run is None and any(wrt[ctx.op.kept :]):
                 error.add_note(
@@ -235,11 +233,8 @@ class _Operation(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
         inputs, outputs = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
-        results = jvp(ctx.op, ctx.hint, inputs, tangents[2:], ctx.inexact)
-        return tuple(
-            torch.zeros_like(output) if result is None and flag else result
-            for result, output, flag in zip(results, outputs, ctx.inexact, strict=True)
-        )
+        results = derive(ctx.op, "jvp", ctx.hint, inputs, tangents[2:], ctx.inexact)
+        return filled(results, outputs, ctx.inexact)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], op: Op, hint: Hint, *arrays: Array) -> Any:
