@@ -99,6 +99,17 @@ class DrJitArrays(Arrays):
         ]
 
 
+def veiled(tensor: Array) -> Array:
+    """The same values, as an expression that has yet to be evaluated.
+
+    Kernels read each element where it lies. Reductions and packet loads, which need padding and
+    alignment, first evaluate it into a block of Dr.Jit's own.
+    """
+    flat = tensor.array
+    always = dr.opaque(dr.mask_t(flat), True)
+    return type(tensor)(dr.select(always, flat, dr.zeros(type(flat))), tensor.shape)
+
+
 def refuse_deferring(name: str) -> None:
     """Raises where Dr.Jit records code to run later, since it cannot record foreign code."""
     if dr.flag(_SYMBOLIC):
