@@ -14,21 +14,42 @@ class Event(NamedTuple):
     """One pass, crossing, guard copy, wait, or look-up of residuals."""
 
     kind: str
-    """`"pass"`, `"crossing"`, `"guard"`, `"wait"` or `"residuals"`."""
+    """What happened.
+
+    | Kind | Meaning |
+    | --- | --- |
+    | `"pass"` | The body ran, or a derivative was evaluated. |
+    | `"crossing"` | One array reached a framework. |
+    | `"guard"` | An argument was copied, because the body does or may write to it. |
+    | `"wait"` | The host waited for a GPU. |
+    | `"residuals"` | A compiled derivative looked up the residuals of its call. |
+    """
     start: float
-    """In seconds, from an arbitrary moment."""
+    """When it began, in seconds from an arbitrary moment."""
     seconds: float
+    """How long a pass or a wait took."""
     thread: int
+    """A number that tells the threads apart."""
     function: str = ""
+    """The name of the wrapped function."""
     direction: str = ""
+    """The source and the target, as in `"torch -> jax"`."""
     phase: str = ""
-    """The pass that it is, or is part of, such as `"call"`, `"vjp"` or `"jvp"`."""
+    """The pass that the event is, or is part of.
+
+    It is `"call"`, `"vjp"`, `"jvp"`, `"higher order"`, `"infer"` for a trial, `"recompute"` for a
+    second run, or `"lookup"` for residuals. The tape adds `"watch"` and `"value"`.
+    """
     leaf: str = ""
+    """The array that crossed or was copied, as in `args[0]["w"]`."""
     receiver: str = ""
+    """The framework that the array reached."""
     bytes: int = 0
+    """The size of the array."""
     copied: str | None = None
-    """Why it was copied. `None`: it was shared."""
+    """Why the array was copied, or `None` if it was shared."""
     hit: bool | None = None
+    """Whether the residuals were found. After a miss, the body runs again."""
 
     def __str__(self) -> str:
         heading = " ".join(filter(None, [self.function, self.direction, self.phase]))
@@ -112,7 +133,19 @@ class Trace:
 
 
 def trace() -> Trace:
-    """Records each pass and crossing of a block, as in `with crossgrad.trace() as t:`."""
+    """Records each pass and crossing of a `with` block, on every thread.
+
+    Printing the trace shows what was shared, what was copied and why, and how long each pass
+    took. It keeps its first 500,000 events.
+
+    Examples:
+        >>> import crossgrad as cg, jax.numpy as jnp, torch
+        >>> sine = cg.wrap("torch", "jax")(jnp.sin)
+        >>> with cg.trace() as t:
+        ...     y = sine(torch.ones(4, 8).T)
+        >>> [(event.leaf, event.copied) for event in t.events if event.copied]
+        [('args[0]', 'the receiver cannot take its strides')]
+    """
     return Trace()
 
 

@@ -1,4 +1,4 @@
-"""Parametrises tests over directions, and records each case as a cell of docs/support.md."""
+"""Parametrises tests over directions, and records each case as a cell of the support table."""
 
 import dataclasses
 import functools

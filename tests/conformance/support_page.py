@@ -1,4 +1,4 @@
-"""Writes docs/support.md from a run of the suite: `python tests/conformance/support_page.py`.
+"""Writes docs/reference/support.md from a run of the conformance suite.
 
 With `--expected` it runs nothing, and prints the page that a passing suite gives.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).resolve().parent
-PAGE = HERE.parents[1] / "docs" / "support.md"
+PAGE = HERE.parents[1] / "docs" / "reference" / "support.md"
 # Rows come in the order of these files.
 FILES = sorted(HERE.glob("test_*.py"), key=lambda file: ("derivatives" not in file.name, file))
 FILES.append(HERE / "hazards.py")
@@ -21,14 +21,15 @@ COMPILERS = {"torch": "`torch.compile`", "jax": "`jax.jit`", "tf": "`tf.function
 COMPILERS |= {"xla": "`jit_compile=True`"}
 
 INTRO = """\
-# Support
+# Support table
 
-What works from each source, with torch, JAX, TensorFlow (TF), Dr.Jit and NumPy as targets, on the
-CPU. Each cell stands for tests against native or analytic results. NumPy is differentiated by
-`vjp=` and `jvp=` rules.
+These tables show what works from each source on the CPU, with torch, JAX, TensorFlow (TF), Dr.Jit
+and NumPy as targets. Each cell stands for tests against native or analytic results. NumPy is
+differentiated by `vjp=` and `jvp=` rules.
 
-✓ works. A number is a [limit of the framework itself](#limits), and gives a clear error. A dash
-does not apply.
+A ✓ means that the feature works, and a dash that it does not apply. A number points to a
+[note](#notes) on a limit of the framework itself, where you get a clear error.
+[Limits](../start/limits.md) has all the others.
 
 This page is generated: `python tests/conformance/support_page.py` runs the conformance suite and
 rewrites it.
@@ -85,7 +86,7 @@ def render(failed):
         chosen = [cell for cell in cells if cell.section == section]
         parts.append(f"## {section}\n\n{note}\n\n{table(section, chosen, failed, limits)}")
     listed = "".join(f"{number}. {reason}\n" for reason, number in limits.items())
-    return "\n".join([*parts, f"## Limits\n\n{listed}"])
+    return "\n".join([*parts, f"## Notes\n\n{listed}"])
 
 
 class Outcomes:

@@ -16,7 +16,7 @@ from bodies import (
     with_custom_rule,
     wrap,
 )
-from cells import ALL_PAIRS, cells, directions, from_source, to_target
+from cells import ALL_PAIRS, Limit, cells, directions, from_source, to_target
 
 import crossgrad as cg
 from support import (
@@ -34,6 +34,12 @@ from support import (
 )
 
 EAGER = "Eager calls"
+TRACEBACKS = "Exceptions keep their traceback, and the next call works"
+AS_CAUSE = Limit(
+    "Dr.Jit delivers the exception as the `__cause__` of a `RuntimeError`.",
+    r"^RuntimeError: .*\nDivergedError: ",
+    lambda source, **_: source is DRJIT,
+)
 
 
 def check(source, failing, triple, mode, in_body=False):
@@ -59,21 +65,27 @@ def check(source, failing, triple, mode, in_body=False):
     assert_close(step(triple), expected)
 
 
-@cells(EAGER, "Exceptions keep their type", ALL_PAIRS, mode=["value", *MODES])
+@cells(EAGER, "The body's exception keeps its type", ALL_PAIRS, limits=[AS_CAUSE])
+def test_the_caller_catches_the_bodys_own_exception(source, target):
+    with pytest.raises(DivergedError):
+        wrap(source, target)(flaky([True]))(source.array(X))
+
+
+@cells(EAGER, TRACEBACKS, ALL_PAIRS, mode=["value", *MODES])
 def test_an_exception_in_the_body(source, target, mode):
     failing = []
     wrapped = wrap(source, target, **scaling_rules(target, 3))(flaky(failing))
     check(source, failing, wrapped, mode, in_body=True)
 
 
-@cells(EAGER, "Exceptions keep their type", ALL_PAIRS, mode=MODES)
+@cells(EAGER, TRACEBACKS, ALL_PAIRS, mode=MODES)
 def test_an_exception_in_a_rule(source, target, mode):
     failing = []
     rules = flaky_rules(failing)
     check(source, failing, wrap(source, target, **rules)(lambda x: 3 * x), mode)
 
 
-@cells(EAGER, "Exceptions keep their type", to_target(TORCH, JAX, TF, pairs=PAIRS))
+@cells(EAGER, TRACEBACKS, to_target(TORCH, JAX, TF, pairs=PAIRS))
 def test_an_exception_in_the_targets_own_backward_pass(source, target):
     failing = []
     body = with_custom_rule(target, lambda x: 3 * x, flaky(failing))

@@ -41,7 +41,7 @@ def spy(target, seen):
     return body
 
 
-@cells(EAGER, "No copy of arguments, results or gradients", SAME_DEVICE)
+@cells(EAGER, "Dense, aligned arrays are shared after the first call", SAME_DEVICE)
 def test_arguments_and_results_are_shared(source, target):
     seen = []
     # NumPy's own results are only 16-byte aligned, which is too little for JAX and TF.
@@ -66,7 +66,7 @@ def test_arguments_and_results_are_shared(source, target):
     assert_same(out, 2 * DATA)
 
 
-@cells(EAGER, "No copy of arguments, results or gradients")
+@cells(EAGER, "Dense, aligned arrays are shared after the first call")
 def test_differentiated_calls_share_too(source, target):
     forward, backward = [], []
     body = with_custom_rule(target, spy(target, forward), spy(target, backward))

@@ -1,4 +1,4 @@
-"""docs/support.md says what the suite proves."""
+"""The support table says what the suite proves."""
 
 import os
 import subprocess

@@ -1,5 +1,6 @@
-"""Runs the Python blocks of the README and the manual, and checks their links."""
+"""Runs the Python blocks of the README and the manual, and checks what the pages point to."""
 
+import os
 import re
 import sys
 import types
@@ -8,31 +9,64 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SOURCE_FILE = re.compile(r"`([\w/]+/\w+\.(?:py|rs))`")
+SOURCE_FOLDERS = ["", "python/crossgrad", "python/crossgrad/_adapters", "crates/python/src"]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem
-)
+def path_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """As a repository's host makes them. The site's own build checks the links on the site."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=path_of)
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(page.parent if os.environ.get("CROSSGRAD_TEST_PLOTS") else tmp_path)
     module = types.ModuleType(f"docs_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    text = page.read_text()
+    text = text_of(page)
     for block in BLOCK.finditer(text):
         # Padding makes a traceback's line numbers those of the page.
         padding = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(padding + block[1], page, "exec"), vars(module))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_the_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        prose = re.sub(r"`[^`\n]*`", "", prose_of(page))
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{path_of(page)}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_named_source_files_exist():
+    missing = [
+        f"{path_of(page)}: {name}"
+        for page in PAGES
+        for name in SOURCE_FILE.findall(prose_of(page))
+        if not any((ROOT / folder / name).exists() for folder in SOURCE_FOLDERS)
+    ]
+    assert missing == []
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    readme = text_of(README)
+    assert [path_of(page) for page in PAGES[1:] if f"({path_of(page)})" not in readme] == []

@@ -230,6 +230,13 @@ def grad(
         has_aux: Whether `fun` returns `(scalar, aux)`. The function then gives `(gradient, aux)`.
         holomorphic: Whether the scalar is complex, and `fun` is holomorphic.
         allow_int: Whether integer leaves get the gradient `None` rather than an error.
+
+    Examples:
+        >>> import crossgrad as cg, jax.numpy as jnp, numpy as np, torch
+        >>> square = cg.wrap(target="torch")(torch.square)
+        >>> total = cg.wrap(target="jax")(jnp.sum)
+        >>> cg.grad(lambda x: total(square(x)))(np.float32([1, 3]))
+        array([2., 6.], dtype=float32)
     """
     return _gradient_function("grad", fun, argnums, has_aux, holomorphic, allow_int)
 
@@ -241,7 +248,14 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Any]:
-    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`.
+
+    Examples:
+        >>> import crossgrad as cg, torch
+        >>> dot = cg.wrap(target="jax")(lambda a, b: a @ b)
+        >>> cg.value_and_grad(dot, argnums=1)(torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0]))
+        (tensor(11.), tensor([1., 2.]))
+    """
     return _gradient_function("value_and_grad", fun, argnums, has_aux, holomorphic, allow_int)
 
 
@@ -258,6 +272,17 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     """Runs `fun(*primals)`, and returns `(result, pullback)` or `(result, pullback, aux)`.
 
     `pullback(cotangent)` gives a tuple with one gradient per primal, any number of times.
+
+    Args:
+        fun: Passes its arguments to wrapped functions, and does nothing else with them.
+        *primals: The arguments, each a tree of any frameworks' arrays and of floats.
+        has_aux: Whether `fun` returns `(result, aux)`, of which `aux` is not differentiated.
+
+    Examples:
+        >>> import crossgrad as cg, jax.numpy as jnp, torch
+        >>> result, pullback = cg.vjp(cg.wrap(target="jax")(jnp.cumsum), torch.ones(3))
+        >>> result, pullback(torch.tensor([1.0, 0.0, 2.0]))
+        (tensor([1., 2., 3.]), (tensor([3., 2., 2.]),))
     """
     inputs, outputs, aux = _record("vjp", fun, primals, has_aux)
 
@@ -270,7 +295,20 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
 def jvp(
     fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """Runs `fun(*primals)`, and returns `(result, tangent)` or `(result, tangent, aux)`."""
+    """Runs `fun(*primals)`, and returns `(result, tangent)` or `(result, tangent, aux)`.
+
+    Args:
+        fun: Passes its arguments to wrapped functions, and does nothing else with them.
+        primals: The arguments, as a tuple or a list.
+        tangents: One tangent for each primal. `None` stands for zero.
+        has_aux: Whether `fun` returns `(result, aux)`, of which `aux` is not differentiated.
+
+    Examples:
+        >>> import crossgrad as cg, jax.numpy as jnp, torch
+        >>> running_sum = cg.wrap(target="jax")(jnp.cumsum)
+        >>> cg.jvp(running_sum, [torch.ones(3)], [torch.tensor([1.0, 0.0, 2.0])])
+        (tensor([1., 2., 3.]), tensor([1., 1., 3.]))
+    """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp: primals and tangents must be tuples or lists, as in (x,) and (t,).")
     inputs, outputs, aux = _record("jvp", fun, tuple(primals), has_aux)
@@ -282,6 +320,15 @@ class Tape:
     """Records the wrapped calls of a `with` block, for any number of derivatives.
 
     A call stays on the tape for as long as a value that depends on it is alive.
+
+    Examples:
+        >>> import crossgrad as cg, torch
+        >>> cube = cg.wrap(target="jax")(lambda x: x**3)
+        >>> with cg.Tape() as tape:
+        ...     x = tape.watch(torch.tensor(2.0))
+        ...     y = cube(x)
+        >>> tape.value(y), tape.gradient(y, x), tape.jvp(y, x, 0.5)
+        (tensor(8.), tensor(12.), tensor(6.))
     """
 
     def __init__(self) -> None:
@@ -295,22 +342,25 @@ class Tape:
         self._graph.__exit__()
 
     def watch(self, tree: Any) -> Any:
-        """`tree` with tracked values in place of its floating-point arrays and floats."""
+        """Returns `tree` with tracked values in place of its floating-point arrays and floats."""
         if not self._graph.recording:
             raise ValueError("Tape: it is not recording. Call watch inside `with tape:`.")
         return _Leaves(self._graph, tree, "tree").watch()
 
     def value(self, tree: Any) -> Any:
-        """`tree` with ordinary arrays, which have no derivative, in place of tracked values."""
+        """Returns `tree` with ordinary arrays in place of tracked values."""
         return _Leaves(self._graph, tree, "tree", tracked_only=True).values()
 
     def gradient(self, output: Any, inputs: Any, cotangent: Any = None) -> Any:
-        """The gradients of `inputs`. A scalar `output` needs no cotangent."""
+        """Returns a tree like `inputs` with their gradients. They may be intermediate values.
+
+        A scalar `output` needs no cotangent.
+        """
         inputs, outputs = self._ends(inputs, output)
         return _pull(inputs, outputs, _one(outputs) if cotangent is None else cotangent)
 
     def jvp(self, output: Any, inputs: Any, tangents: Any) -> Any:
-        """The tangent of `output`, from `tangents` of `inputs`."""
+        """Returns a tree like `output` with its tangent, given the `tangents` of `inputs`."""
         return _push(*self._ends(inputs, output), tangents)
 
     def _ends(self, inputs: object, output: object) -> tuple[_Leaves, _Leaves]:
