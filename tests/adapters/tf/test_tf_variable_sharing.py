@@ -6,9 +6,7 @@ import tensorflow as tf
 import torch
 
 import crossgrad as cg
-from support import PUBLIC_ONLY, assert_close, ramp
-
-pytestmark = pytest.mark.skipif(PUBLIC_ONLY, reason="Only TF's executors show which are used.")
+from support import JAX, assert_close, ramp
 
 DATA = ramp(2, 16)
 READS = {
@@ -81,3 +79,33 @@ def test_a_variable_that_the_body_makes_of_its_argument():
     cg.wrap("torch", "tf")(lambda x: made.append(tf.Variable(x, trainable=False)))(x)
     x.zero_()
     assert_close(made[0].numpy(), DATA)
+
+
+def test_a_variable_that_only_a_later_call_uses():
+    best = tf.Variable(DATA, trainable=False)
+
+    @cg.wrap("torch", "tf")
+    def keep_negative(x):
+        if tf.reduce_max(x) < 0:
+            best.assign(x)
+        return 2 * x
+
+    for sign in 1, -1:
+        x = torch.tensor(sign * DATA)
+        keep_negative(x)
+        x.fill_(np.nan)
+    assert_close(best.numpy(), -DATA)
+
+
+@pytest.mark.parametrize("effect", ["none", "assigns", "draws"])
+def test_a_trial_on_values_shows_what_the_body_does(effect):
+    jax, total = JAX.module, tf.Variable(DATA, trainable=False)
+    effects = {
+        "none": lambda x: x + total,
+        "assigns": lambda x: total.assign_add(x) + 0,
+        "draws": lambda x: x + tf.random.uniform(x.shape),
+    }
+    act = effects[effect]
+    wrapped = cg.wrap("jax", "tf")(lambda x: act(tf.constant(x.numpy())))
+    assert bool(jax.make_jaxpr(wrapped)(JAX.array(DATA)).effects) == (effect != "none")
+    assert_close(total.numpy(), DATA)

@@ -11,7 +11,9 @@ import tensorflow as tf
 
 from ...._core import Spec
 from ...._protocol import Array, FlatFunction, Linearization, Mask, Target
+from ...._runtime.reach import spells
 from ...._runtime.sizes.expression import Dimension, Symbolic
+from .. import private
 from ..arrays import as_result
 from ..tapes import isolated
 from . import journal, symbolic, tracing, unsharing
@@ -42,6 +44,12 @@ class TensorFlowTarget(Target):
 
     def _infer_symbolic(self, body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
         return isolated(symbolic.infer, body, inputs)
+
+    def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
+        # Without the executors, only the body's code tells of a draw.
+        if private.bindings is None and spells(body, frozenset(("random", "dropout"))):
+            tracing.note_draw()
+        return self.call(body, inputs)
 
     def holds_state(self, cls: type) -> bool:
         layer = getattr(sys.modules.get("keras"), "Layer", tf.Module)

@@ -59,7 +59,14 @@ def journal(commit: bool) -> Iterator[None]:
     finally:
         for handle, value in saved.values.values():
             with tf.init_scope():
+                if private.bindings is None and _has_changed(handle, value):
+                    footprint.note_write(id(handle))
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+def _has_changed(handle: Array, saved: Array) -> bool:
+    now = tf.raw_ops.ReadVariableOp(resource=handle, dtype=saved.dtype)
+    return bool(saved.dtype.is_numeric and now.numpy().tobytes() != saved.numpy().tobytes())
 
 
 class _Journal(Interceptor):

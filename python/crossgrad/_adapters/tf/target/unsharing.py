@@ -5,13 +5,16 @@ TF assigns and reads variables by reference, and copies before it writes. The ca
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from ...._core import Snapshot, framework_of
 from ...._protocol import Array
+from ...._runtime.reach import FULL, spells
 from .. import private
 from ..arrays import span_of
 from ..interception import Interceptor, intercepting
@@ -34,19 +37,29 @@ def run(body: Body, fn: Callable[..., list[Array]], inputs: list[Array]) -> list
     """`fn(*inputs)`. A first call shows which of the body's variables later ones must watch."""
     lessons = body.lessons
     watched = lessons.get(_LESSON)
-    if watched == "none" or private.bindings is None or not tf.executing_eagerly():
+    if watched == "none" or not tf.executing_eagerly():
         return fn(*inputs)
     used = _Variables(only_assigned=watched == "assigned")
     outputs: list[Array] = []
     try:
-        with intercepting(used):
+        with intercepting(used) if private.bindings else contextlib.nullcontext():
             outputs = fn(*inputs)
     finally:
+        if private.bindings is None:
+            used.note(_in_reach(body))
         handles = [h for h in used.handles.values() if not hasattr(h, _TRANSIENT)]
         did_share = bool(handles) and _unshare(handles, [*inputs, *outputs])
     if watched is None:
-        lessons[_LESSON] = "all" if did_share else "assigned" if handles else "none"
+        may_assign = handles or spells(body, frozenset(["assign"]))
+        lessons[_LESSON] = "all" if did_share else "assigned" if may_assign else "none"
     return outputs
+
+
+def _in_reach(body: Body) -> list[Array]:
+    # A Keras variable holds one of TF's.
+    arrays = (x for x in Snapshot(body.roots, FULL).leaves if framework_of(x) is body.framework)
+    found = (x if isinstance(x, tf.Variable) else getattr(x, "value", None) for x in arrays)
+    return [x for x in found if isinstance(x, tf.Variable)]
 
 
 def _unshare(handles: list[Array], crossing: list[Array]) -> bool:
