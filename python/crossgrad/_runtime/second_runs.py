@@ -131,7 +131,9 @@ def _version(array: Array) -> object:
 class Ticket:
     """The state from which a run starts: its generators, and the Python objects in its reach."""
 
-    def __init__(self, roots: Sequence[object], may_draw: bool = True) -> None:
+    def __init__(
+        self, roots: Sequence[object], may_draw: bool = True, is_checkpoint: bool = True
+    ) -> None:
         self.random = _shared(random_state()) if may_draw else {}
         self.snapshot: Snapshot | None = Snapshot(roots, reach.FULL)
         leaves = self.snapshot.leaves if may_draw else ()
