@@ -1,4 +1,4 @@
-"""Call PyTorch, JAX, TensorFlow and Dr.Jit from one another, with derivatives, without copies."""
+"""Call PyTorch, JAX, TensorFlow and Dr.Jit from one another, with derivatives."""
 
 import atexit as _atexit
 
@@ -8,10 +8,14 @@ from ._core import Profile, Spec, __version__, set_residual_budget, stats
 __all__ = [
     "Adapter",
     "Arrays",
+    "Autodiff",
+    "Bridge",
     "Calculus",
     "ConstantWeightWarning",
+    "Functional",
     "GradcheckError",
     "Linearization",
+    "Models",
     "Profile",
     "Source",
     "Spec",
@@ -41,7 +45,18 @@ if TYPE_CHECKING:
     from ._engine import Tape, grad, jvp, value_and_grad, vjp
     from ._gradcheck import GradcheckError, gradcheck
     from ._modules import wrap_module
-    from ._protocol import Adapter, Arrays, Calculus, Linearization, Source, Target
+    from ._protocol import (
+        Adapter,
+        Arrays,
+        Autodiff,
+        Bridge,
+        Calculus,
+        Functional,
+        Linearization,
+        Models,
+        Source,
+        Target,
+    )
     from ._runtime.captured import ConstantWeightWarning
     from ._runtime.registry import register_adapter
     from ._tools.check_adapter import check_adapter
@@ -53,7 +68,18 @@ else:
         "_engine": ("Tape", "grad", "jvp", "value_and_grad", "vjp"),
         "_gradcheck": ("GradcheckError", "gradcheck"),
         "_modules": ("wrap_module",),
-        "_protocol": ("Adapter", "Arrays", "Calculus", "Linearization", "Source", "Target"),
+        "_protocol": (
+            "Adapter",
+            "Arrays",
+            "Autodiff",
+            "Bridge",
+            "Calculus",
+            "Functional",
+            "Linearization",
+            "Models",
+            "Source",
+            "Target",
+        ),
         "_runtime.registry": ("register_adapter",),
         "_runtime.captured": ("ConstantWeightWarning",),
         "_trace": ("trace",),

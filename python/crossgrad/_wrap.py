@@ -10,9 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
-from . import _core
+from . import _core, _stored
 from ._adapters import tracers
-from ._protocol import Target
 from ._runtime import late, registry
 from ._runtime.captured import Nesting
 from ._runtime.rules import Rule, RuleTarget
@@ -33,18 +32,41 @@ def wrap(
 ) -> Callable[[F], F]:
     """A decorator that makes a function written in `target` callable from `source`.
 
+    The source differentiates the call as one of its own operations, eagerly and in compiled code.
+    Arguments and results are any nesting of containers, arrays and other values. A framework is
+    named by `"torch"`, `"jax"`, `"tf"` or `"tensorflow"`, `"drjit"`, `"numpy"`, `"cupy"`, `"warp"`,
+    the name of a registered adapter, or its module.
+
     Args:
-        source: The caller's framework, as a name or a module. Without it, each call takes it
-            from its arguments.
-        target: The framework inside the function.
+        source: The caller's framework. Without it, each call takes it from its arguments.
+        target: The framework inside the function. It must be given.
         jvp: `jvp(args, out, tangents)` returns the tangent of `out`, in the target's arrays.
         vjp: `vjp(args, out, cotangent)` returns one gradient per argument.
-        out: The result as a tree of `Spec`, or a function of the arguments' specs that returns
-            one. Compiled code needs it only where it cannot infer the result.
+        out: The result as a tree of `Spec`, or a function of the arguments, with specs in place of
+            arrays, that returns one. Compiled code needs it only where it cannot infer the result.
         copy: `None` shares memory where that is safe, `True` always copies, and `False` raises
             where a copy would be needed.
         ordered: The body has effects that crossgrad cannot see, such as output or a library's
             hidden state. Compiled code then runs its calls in order, and each of them once.
+
+    Returns:
+        The decorator. Its result keeps the function's name, docstring and signature, binds as a
+            method, and can be pickled if the function can. With equal frameworks and no rules, its
+            result is the function itself.
+
+    Raises:
+        ValueError: If a framework is unknown.
+        ModuleNotFoundError: If a framework is not installed.
+
+    Examples:
+        >>> import crossgrad as cg, jax.numpy as jnp, torch
+        >>> @cg.wrap(source="torch", target="jax")
+        ... def energy(x):
+        ...     return jnp.sum(x**2)
+        >>> x = torch.tensor([1.0, -2.0], requires_grad=True)
+        >>> energy(x).backward()
+        >>> x.grad
+        tensor([ 2., -4.])
     """
     if target is None:
         raise TypeError("wrap needs a target framework, as in wrap(source='torch', target='jax').")
@@ -92,7 +114,7 @@ class Wrapped(_core.Bindable):
         self._framework = framework = registry.resolve(options["target"], "target")
         target = framework.adapter.target
         has_rules = options["jvp"] is not None or options["vjp"] is not None
-        if has_rules or type(target).linearize is Target.linearize:
+        if has_rules or not registry.overrides(target, "linearize"):
             target = RuleTarget(framework.adapter, options["vjp"], options["jvp"])
         self._target = target
         self._function = self._prepare(function, lambda out: out)
@@ -135,7 +157,7 @@ class Wrapped(_core.Bindable):
         name: str = getattr(self, "__qualname__", "")
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Wrapped, self._definition)
+        return name if found is self else (_stored.Named("wrapper"), self._definition)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Wrapped:
         function, options = self._definition
@@ -168,10 +190,24 @@ def convert(
 ) -> Any:
     """Moves the arrays in `tree` to the framework `target`, without derivatives.
 
-    An array is anything that offers DLPack, an array interface or the buffer protocol.
+    Args:
+        tree: Any nesting of containers. An array is anything that offers DLPack (a capsule of
+            either kind too), `__cuda_array_interface__`, `__array_interface__` or the buffer
+            protocol. Other leaves pass untouched.
+        target: The framework, as for `wrap`.
+        copy: `None` shares memory where the target can take it, `True` always copies, and `False`
+            raises where a copy would be needed.
+        stream: A torch or CuPy stream, an object with `__cuda_stream__`, or a raw handle. GPU
+            results are ready on the target's current stream and on this one, and follow the work
+            queued there.
 
-    GPU results are ready on the target's current stream, and also on `stream`: a torch or CuPy
-    stream, an object with `__cuda_stream__`, or a raw handle. They follow the work queued there.
+    Returns:
+        The same nesting, with the target's arrays.
+
+    Examples:
+        >>> import crossgrad as cg, numpy as np
+        >>> cg.convert({"x": np.array([1, 2]), "label": "a"}, "torch")
+        {'x': tensor([1, 2]), 'label': 'a'}
     """
     _check_copy(copy)
     return _core.convert(tree, registry.resolve(target, "target"), copy, stream)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .._core import Tree, framework_of
-from .._protocol import Array
-from .._protocol.driver import Driver
+from .._core import Framework, Tree, framework_of
+from .._protocol import Array, Autodiff
 from .._runtime.frozen import frozen
+from .._runtime.registry import overrides
 from .compare import Comparison
+from .default import TargetAutodiff
 from .layout import Layout
 from .problem import Problem
 from .report import Report
@@ -66,21 +66,18 @@ class _FlatFunction:
         self.name, self.fn = name, fn
         self.tree, self.arrays = Tree.flatten(args)
         self.paths = self.tree.paths("args")
-        self.framework, self.driver = self._choose_framework()
+        self.framework, self.autodiff = self._choose_framework()
         self.varied = self._differentiable(self.arrays)
         self.result_paths: list[str] = []
 
-    def _choose_framework(self) -> tuple[str, Driver]:
-        found: dict[str, tuple[str, Driver]] = {}
-        for path, array in zip(self.paths, self.arrays, strict=True):
-            framework = _framework_name(array)
-            driver = _driver(framework)
-            if driver is not None and driver.dtype(array) is not None:
-                found.setdefault(framework, (path, driver))
+    def _choose_framework(self) -> tuple[str, Autodiff]:
+        # Arrays that only a target differentiates stay fixed beside those that an autodiff does.
+        found = self._candidates(_own_autodiff) or self._candidates(_target_autodiff)
         if not found:
             raise TypeError(
                 f"{self.name}: no argument can have a derivative; pass a floating-point array of "
-                "torch, JAX, TensorFlow or Dr.Jit (one of its differentiable types)"
+                "a framework that differentiates, such as torch, JAX, TensorFlow or Dr.Jit (one of "
+                "its differentiable types)"
             )
         if len(found) > 1:
             examples = " and ".join(f"{path} is from {name}" for name, (path, _) in found.items())
@@ -88,21 +85,33 @@ class _FlatFunction:
                 f"{self.name}: {examples}; pass one framework's floating-point arrays, and close "
                 "over the others"
             )
-        ((framework, (_, driver)),) = found.items()
-        return framework, driver
+        ((framework, (_, autodiff)),) = found.items()
+        return framework, autodiff
+
+    def _candidates(
+        self, autodiff_of: Callable[[Framework], Autodiff | None]
+    ) -> dict[str, tuple[str, Autodiff]]:
+        """By framework: the first argument that can have a derivative, and what would take it."""
+        found: dict[str, tuple[str, Autodiff]] = {}
+        for path, array in zip(self.paths, self.arrays, strict=True):
+            framework = framework_of(array)
+            autodiff = None if framework is None else autodiff_of(framework)
+            if autodiff is not None and autodiff.dtype(array) is not None:
+                found.setdefault(_framework_name(array), (path, autodiff))
+        return found
 
     def _differentiable(self, arrays: list[Array]) -> list[int]:
         return [
             position
             for position, array in enumerate(arrays)
-            if _framework_name(array) == self.framework and self.driver.dtype(array) is not None
+            if _framework_name(array) == self.framework and self.autodiff.dtype(array) is not None
         ]
 
     def __call__(self, *inputs: Array) -> list[Array]:
         given = dict(zip(self.varied, inputs, strict=True))
         arrays = [given.get(position, array) for position, array in enumerate(self.arrays)]
         arrays = [
-            self.driver.copy(array) if _framework_name(array) == self.framework else array
+            self.autodiff.copy(array) if _framework_name(array) == self.framework else array
             for array in arrays
         ]
         tree, results = Tree.flatten(self.fn(*self.tree.build(arrays)))
@@ -114,8 +123,8 @@ class _FlatFunction:
 
     def problem(self) -> Problem:
         paths = [self.paths[position] for position in self.varied]
-        inputs = Layout(self.driver, paths, [self.arrays[position] for position in self.varied])
-        problem = Problem(self.name, self.driver, self, inputs, lambda: self.result_paths)
+        inputs = Layout(self.autodiff, paths, [self.arrays[position] for position in self.varied])
+        problem = Problem(self.name, self.autodiff, self, inputs, lambda: self.result_paths)
         if not problem.outputs.leaves:
             raise TypeError(
                 f"{self.name}: the result holds no floating-point array of {self.framework}, so it "
@@ -129,13 +138,9 @@ def _framework_name(array: Array) -> str:
     return "" if framework is None else framework.adapter.name
 
 
-def _driver(framework: str) -> Driver | None:
-    """The driver of a built-in adapter whose framework can differentiate."""
-    module = f"crossgrad._adapters.{framework}.checking"
-    try:
-        driver: Driver = importlib.import_module(module).DRIVER
-    except ModuleNotFoundError as error:
-        if not module.startswith(str(error.name)):
-            raise
-        return None
-    return driver
+def _own_autodiff(framework: Framework) -> Autodiff | None:
+    return framework.adapter.autodiff
+
+
+def _target_autodiff(framework: Framework) -> Autodiff | None:
+    return TargetAutodiff(framework) if overrides(framework.adapter.target, "linearize") else None

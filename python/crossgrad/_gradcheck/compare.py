@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._protocol.driver import Values
-from . import probes
+from .._protocol import Values
+from . import vectors
 from .differences import HIDDEN_MAGNITUDE
-from .layout import Probe
+from .layout import Vector
 from .line import Line
 from .mismatch import DIFFERENCES, Mismatch
 from .problem import Problem
@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     """What one mode gives for a cotangent's product with a directional derivative."""
 
     mode: str
-    cotangent: Probe
+    cotangent: Vector
     value: float
 
 
@@ -44,8 +44,8 @@ class Comparison:
 
     def run(self) -> None:
         problem = self.problem
-        cotangents = probes.cotangents(problem, self.random) if "reverse" in self.modes else []
-        directions = probes.directions(problem, self.random, cotangents)
+        cotangents = vectors.cotangents(problem, self.random) if "reverse" in self.modes else []
+        directions = vectors.directions(problem, self.random, cotangents)
         pulled, spreads = np.zeros((2, len(directions), len(cotangents)))
         for column, cotangent in enumerate(cotangents):
             gradient = problem.vjp(cotangent.dense(problem.outputs.size))
@@ -96,7 +96,7 @@ class Comparison:
                 drawn = self.random.choice(ranked[:-half], half, replace=False)
                 places = np.concatenate([ranked[-half:], drawn])
             for place in leaf.span.start + places:
-                suspects.append(Claim("forward", probes.unit(leaf, int(place)), tangent[place]))
+                suspects.append(Claim("forward", vectors.unit(leaf, int(place)), tangent[place]))
             self.count += int(close.sum()) + len(places)
         return suspects
 
@@ -111,10 +111,10 @@ class Comparison:
         if refuted.any():
             row = int(np.argmax(np.where(refuted, excess, 0.0)))
             sides, values = (suspects[row].mode, DIFFERENCES), (claimed[row], slopes.value[row])
-            probed = (line.direction, cotangents[row], slopes.step[row])
-            raise Mismatch(self.problem, sides, values, *probed).error()
+            where = (line.direction, cotangents[row], slopes.step[row])
+            raise Mismatch(self.problem, sides, values, *where).error()
         # Smaller derivatives may be zeros that were rounded.
-        sizable = abs(claimed) > HIDDEN_MAGNITUDE * line.precision.epsilon / line.reach
+        sizable = abs(claimed) > HIDDEN_MAGNITUDE * line.precision.epsilon / line.stretch
         if sizable.any():
             self._resolved(line, (tolerances + slopes.error / abs(claimed))[sizable].min())
 
@@ -137,7 +137,7 @@ class Comparison:
 
     def _between_modes(
         self,
-        direction: Probe,
+        direction: Vector,
         claims: list[Claim],
         tangent: Values,
         spreads: Values,
@@ -163,7 +163,7 @@ class Comparison:
         self.resolution[path] = min(float(resolution), self.resolution.get(path, np.inf))
 
 
-def _restated(problem: Problem, direction: Probe, claims: list[Claim]) -> Values:
+def _restated(problem: Problem, direction: Vector, claims: list[Claim]) -> Values:
     """The values that the claims have in another problem."""
     tangent = functools.cache(lambda: problem.jvp(direction))
     return np.array(

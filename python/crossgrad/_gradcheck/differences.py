@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from .._protocol.driver import Values
+from .._protocol import Values
 
 LARGEST_STEP = 0.25
 SAFETY = 4.0
@@ -40,9 +40,9 @@ class Precision:
         """The best step for a smooth function whose values and derivatives are near 1."""
         return math.cbrt(self.epsilon)
 
-    def ladder(self, reach: float) -> Values:
-        """Rising steps, up to `reach` times the usual largest."""
-        span = np.log(LARGEST_STEP * reach / self.smallest_step) / np.log(self.step_ratio)
+    def ladder(self, stretch: float) -> Values:
+        """Rising steps, up to `stretch` times the usual largest."""
+        span = np.log(LARGEST_STEP * stretch / self.smallest_step) / np.log(self.step_ratio)
         return self.smallest_step * self.step_ratio ** np.arange(int(span) + 2.0)
 
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._protocol import Array
-from .._protocol.driver import Driver, Values
+from .._protocol import Array, Autodiff, Values
 from .differences import PRECISIONS, Precision
 
 
@@ -38,7 +37,7 @@ class Leaf:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Probe:
+class Vector:
     """A vector that is zero but for `weights`, which lie within one leaf."""
 
     leaf: Leaf
@@ -61,29 +60,29 @@ class Probe:
         """The size that `dot` has when its terms neither cancel nor line up."""
         return float(np.linalg.norm(self.weights * vector[self.span]))
 
-    def halves(self) -> tuple[Probe, Probe]:
+    def halves(self) -> tuple[Vector, Vector]:
         middle = len(self.weights) // 2
         return (
-            Probe(self.leaf, self.start, self.weights[:middle]),
-            Probe(self.leaf, self.start + middle, self.weights[middle:]),
+            Vector(self.leaf, self.start, self.weights[:middle]),
+            Vector(self.leaf, self.start + middle, self.weights[middle:]),
         )
 
 
 class Layout:
     """Converts between arrays like the given ones and a float64 vector."""
 
-    def __init__(self, driver: Driver, paths: Sequence[str], arrays: Sequence[Array]) -> None:
-        self.driver = driver
+    def __init__(self, autodiff: Autodiff, paths: Sequence[str], arrays: Sequence[Array]) -> None:
+        self.autodiff = autodiff
         self.leaves: list[Leaf] = []
         self.size = 0
         for path, array in zip(paths, arrays, strict=True):
-            dtype = driver.dtype(array)
+            dtype = autodiff.dtype(array)
             if dtype not in PRECISIONS:
                 raise TypeError(
                     f"gradcheck: {path} has dtype {dtype}, which is too coarse for finite "
                     "differences; check the function in float16 or wider"
                 )
-            values = driver.read(array)
+            values = autodiff.read(array)
             is_complex = dtype.startswith("complex")
             span = slice(self.size, self.size + values.size * (1 + is_complex))
             self.leaves.append(Leaf(path, array, values.shape, is_complex, PRECISIONS[dtype], span))
@@ -94,7 +93,7 @@ class Layout:
         for leaf, array in zip(self.leaves, arrays, strict=True):
             if array is None:
                 continue
-            values = self.driver.read(array)
+            values = self.autodiff.read(array)
             if values.shape != leaf.shape:
                 raise ValueError(
                     f"gradcheck: expected shape {leaf.shape} for {leaf.path} or its derivative, "
@@ -104,7 +103,7 @@ class Layout:
         return vector
 
     def make(self, vector: Values) -> list[Array]:
-        return [self.driver.make(_view(vector, leaf), leaf.like) for leaf in self.leaves]
+        return [self.autodiff.make(_view(vector, leaf), leaf.like) for leaf in self.leaves]
 
 
 def _view(vector: Values, leaf: Leaf) -> Values:

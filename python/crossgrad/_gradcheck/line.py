@@ -6,24 +6,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._protocol.driver import Values
+from .._protocol import Values
 from .differences import SAFETY, Slopes
-from .layout import Probe
+from .layout import Vector
 from .problem import Problem
 
 
 class Line:
     """Samples a problem's results on both sides of its point."""
 
-    def __init__(self, problem: Problem, direction: Probe) -> None:
+    def __init__(self, problem: Problem, direction: Vector) -> None:
         self.problem, self.direction = problem, direction
         self.precision = direction.leaf.precision
         # Tiny inputs are often added to ordinary ones, so their steps go on up to ordinary sizes.
-        self.reach = 1 / min(float(abs(direction.weights).max()) or 1.0, 1.0)
+        self.stretch = 1 / min(float(abs(direction.weights).max()) or 1.0, 1.0)
 
     @property
     def usual_step(self) -> float:
-        return self.precision.usual_step * self.reach
+        return self.precision.usual_step * self.stretch
 
     @property
     def rounding(self) -> float:
@@ -35,14 +35,14 @@ class Line:
         rise: Values = moved(self.direction, step) - moved(self.direction, -step)
         return rise / (2 * step)
 
-    def tolerances(self, cotangents: Sequence[Probe]) -> Values:
+    def tolerances(self, cotangents: Sequence[Vector]) -> Values:
         least = self.precision.tolerance
-        return np.array([max(least, probe.leaf.precision.tolerance) for probe in cotangents])
+        return np.array([max(least, vector.leaf.precision.tolerance) for vector in cotangents])
 
-    def slopes(self, cotangents: Sequence[Probe]) -> Slopes:
+    def slopes(self, cotangents: Sequence[Vector]) -> Slopes:
         """The derivative of each cotangent's product with the results."""
         observe = _observer(cotangents)
-        steps = self.precision.ladder(self.reach)
+        steps = self.precision.ladder(self.stretch)
         above, below = np.full((2, len(steps), len(cotangents)), np.nan)
         for rung, step in enumerate(steps):
             above[rung] = observe(self.problem.moved(self.direction, step))
@@ -50,22 +50,22 @@ class Line:
             if np.isnan(above[rung] + below[rung]).all():
                 break
         value = self.problem.value
-        epsilon = np.array([probe.leaf.precision.epsilon for probe in cotangents])
+        epsilon = np.array([vector.leaf.precision.epsilon for vector in cotangents])
         epsilon = np.maximum(epsilon, self.precision.epsilon)
-        rounding = epsilon * np.array([probe.spread(value) for probe in cotangents])
+        rounding = epsilon * np.array([vector.spread(value) for vector in cotangents])
         return Slopes(steps, observe(value), above, below, rounding, epsilon)
 
 
-def _observer(cotangents: Sequence[Probe]) -> Callable[[Values], Values]:
-    """A function that takes every cotangent's product with a vector; most pick one element."""
-    places = np.array([probe.start for probe in cotangents])
-    weights = np.array([probe.weights[0] for probe in cotangents])
-    wide = [(row, probe) for row, probe in enumerate(cotangents) if len(probe.weights) > 1]
+def _observer(cotangents: Sequence[Vector]) -> Callable[[Values], Values]:
+    """A function that takes every cotangent's product with the results; most pick one element."""
+    places = np.array([vector.start for vector in cotangents])
+    weights = np.array([vector.weights[0] for vector in cotangents])
+    wide = [(row, vector) for row, vector in enumerate(cotangents) if len(vector.weights) > 1]
 
-    def observe(vector: Values) -> Values:
-        products: Values = weights * vector[places]
-        for row, probe in wide:
-            products[row] = probe.dot(vector)
+    def observe(values: Values) -> Values:
+        products: Values = weights * values[places]
+        for row, vector in wide:
+            products[row] = vector.dot(values)
         return products
 
     return observe

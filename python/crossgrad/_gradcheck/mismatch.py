@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from . import probes
-from .layout import Probe
+from . import vectors
+from .layout import Vector
 from .line import Line
 from .problem import Problem
 from .report import GradcheckError
@@ -28,8 +28,8 @@ class Mismatch:
     problem: Problem
     sides: tuple[str, str]
     values: tuple[float, float]
-    direction: Probe
-    cotangent: Probe
+    direction: Vector
+    cotangent: Vector
     step: float = 0.0
 
     def error(self) -> GradcheckError:
@@ -37,8 +37,8 @@ class Mismatch:
         if len(direction.weights) > 1 or len(cotangent.weights) > 1:
             direction = _bisect(direction, lambda part: self._gap(part, cotangent))
             cotangent = _bisect(cotangent, lambda part: self._gap(direction, part))
-            direction = probes.axis(self.problem, direction.leaf, direction.start)
-            cotangent = probes.unit(cotangent.leaf, cotangent.start)
+            direction = vectors.axis(self.problem, direction.leaf, direction.start)
+            cotangent = vectors.unit(cotangent.leaf, cotangent.start)
             entry = self._mismatch_in_entry(direction, cotangent)
             if entry is None:
                 return self._error_along_direction(direction, cotangent)
@@ -49,7 +49,7 @@ class Mismatch:
             f"{_element(direction)} is wrong: {self._both(values[0] / length, values[1] / length)}"
         )
 
-    def _error_along_direction(self, direction: Probe, cotangent: Probe) -> GradcheckError:
+    def _error_along_direction(self, direction: Vector, cotangent: Vector) -> GradcheckError:
         return GradcheckError(
             f"{self.problem.name}: the derivative of {cotangent.leaf.path} with respect to "
             f"{direction.leaf.path} is wrong along a random direction: {self._both(*self.values)}. "
@@ -60,18 +60,20 @@ class Mismatch:
     def _both(self, first: float, second: float) -> str:
         return f"{_GIVES[self.sides[0]]} {first:.7g}, but {_GIVES[self.sides[1]]} {second:.7g}"
 
-    def _measure(self, side: str, direction: Probe, cotangent: Probe) -> float:
+    def _measure(self, side: str, direction: Vector, cotangent: Vector) -> float:
         if side == "forward":
             return cotangent.dot(self.problem.jvp(direction))
         if side == "reverse":
             return direction.dot(self.problem.vjp(cotangent.dense(self.problem.outputs.size)))
         return cotangent.dot(Line(self.problem, direction).difference(self.step))
 
-    def _gap(self, direction: Probe, cotangent: Probe) -> float:
+    def _gap(self, direction: Vector, cotangent: Vector) -> float:
         first, second = (self._measure(side, direction, cotangent) for side in self.sides)
         return first - second
 
-    def _mismatch_in_entry(self, direction: Probe, cotangent: Probe) -> tuple[float, float] | None:
+    def _mismatch_in_entry(
+        self, direction: Vector, cotangent: Vector
+    ) -> tuple[float, float] | None:
         line = Line(self.problem, direction)
         tolerances = line.tolerances([cotangent])
         claimed = self._measure(self.sides[0], direction, cotangent)
@@ -84,18 +86,18 @@ class Mismatch:
         return (claimed, other) if wrong else None
 
 
-def _bisect(probe: Probe, gap: Callable[[Probe], float]) -> Probe:
+def _bisect(vector: Vector, gap: Callable[[Vector], float]) -> Vector:
     """Follows the half with the larger gap down to one element. Gaps add, so one half tells."""
-    whole = gap(probe)
-    while len(probe.weights) > 1:
-        first, second = probe.halves()
+    whole = gap(vector)
+    while len(vector.weights) > 1:
+        first, second = vector.halves()
         part = gap(first)
         if not np.isfinite(part) or abs(part) >= abs(whole - part):
-            probe, whole = first, part
+            vector, whole = first, part
         else:
-            probe, whole = second, whole - part
-    return probe
+            vector, whole = second, whole - part
+    return vector
 
 
-def _element(probe: Probe) -> str:
-    return probe.leaf.element(probe.start)
+def _element(vector: Vector) -> str:
+    return vector.leaf.element(vector.start)

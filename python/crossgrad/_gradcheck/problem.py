@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from .._protocol import Array, FlatFunction
-from .._protocol.driver import Driver, Values
-from .layout import Layout, Probe
+from .._protocol import Array, Autodiff, FlatFunction, Values
+from .layout import Layout, Vector
 from .report import GradcheckError
 
 
@@ -20,15 +19,15 @@ class Problem:
     def __init__(
         self,
         name: str,
-        driver: Driver,
+        autodiff: Autodiff,
         function: FlatFunction,
         inputs: Layout,
         output_paths: Callable[[], Sequence[str]],
     ) -> None:
-        self.name, self.driver, self.function, self.inputs = name, driver, function, inputs
+        self.name, self.autodiff, self.function, self.inputs = name, autodiff, function, inputs
         self.point = inputs.read([leaf.like for leaf in inputs.leaves])
-        results = driver.call(function, inputs.make(self.point))
-        self.outputs = Layout(driver, output_paths(), results)
+        results = autodiff.call(function, inputs.make(self.point))
+        self.outputs = Layout(autodiff, output_paths(), results)
         value = self.outputs.read(results)
         # Results such as masked logits are infinite, and have no derivative.
         self.finite = np.isfinite(value)
@@ -52,10 +51,10 @@ class Problem:
                 )
 
     def _evaluate(self, point: Values) -> Values:
-        results = self.driver.call(self.function, self.inputs.make(point))
+        results = self.autodiff.call(self.function, self.inputs.make(point))
         return np.where(self.finite, self.outputs.read(results), 0.0)
 
-    def moved(self, direction: Probe, step: float) -> Values:
+    def moved(self, direction: Vector, step: float) -> Values:
         """The results a step away; NaN where the function refuses that point."""
         point = self.point.copy()
         point[direction.span] += step * direction.weights
@@ -64,7 +63,7 @@ class Problem:
         except Exception:
             return np.full(self.outputs.size, np.nan)
 
-    def nearby(self, direction: Probe, random: np.random.Generator) -> Problem:
+    def nearby(self, direction: Vector, random: np.random.Generator) -> Problem:
         """The same function, with the elements that `direction` covers moved a little."""
         point = self.point.copy()
         part = point[direction.span]
@@ -77,16 +76,16 @@ class Problem:
         other.value = other.moved(direction, 0.0)
         return other
 
-    def jvp(self, direction: Probe) -> Values:
+    def jvp(self, direction: Vector) -> Values:
         tangents = self.inputs.make(direction.dense(self.inputs.size))
         with self._explained("forward", "reverse"):
-            results = self.driver.jvp(self.function, self.inputs.make(self.point), tangents)
+            results = self.autodiff.jvp(self.function, self.inputs.make(self.point), tangents)
             return np.where(self.finite, self.outputs.read(results), 0.0)
 
     def vjp(self, cotangent: Values) -> Values:
         cotangents = self.outputs.make(np.where(self.finite, cotangent, 0.0))
         with self._explained("reverse", "forward"):
-            results = self.driver.vjp(self.function, self.inputs.make(self.point), cotangents)
+            results = self.autodiff.vjp(self.function, self.inputs.make(self.point), cotangents)
             return np.where(np.isfinite(self.point), self.inputs.read(results), 0.0)
 
     @contextlib.contextmanager
@@ -99,7 +98,7 @@ class Problem:
 
     def derivative(self, mode: str, random: np.random.Generator) -> Problem:
         """The JVP or VJP, as a function of the inputs and of a random seed."""
-        outer, inner = self.driver.nested(mode)
+        outer, inner = self.autodiff.nested(mode)
         if mode == "forward":
             seeded, given = self.inputs, self.outputs
             seed_name, result_name = "the tangent of ", "the tangent of "

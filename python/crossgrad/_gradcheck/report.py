@@ -8,7 +8,19 @@ MODES = ("forward", "reverse")
 
 
 class GradcheckError(AssertionError):
-    """A derivative is wrong, or the function does not allow it to be checked."""
+    """A derivative is wrong, or the function does not allow it to be checked.
+
+    The message names the entry of the Jacobian, and both values.
+
+    Examples:
+        >>> import crossgrad as cg, torch
+        >>> halved = cg.wrap("torch", "numpy", vjp=lambda args, out, seed: (args[0] * seed,))
+        >>> try:
+        ...     cg.gradcheck(halved(lambda x: x * x), torch.tensor([3.0]), modes=["reverse"])
+        ... except cg.GradcheckError as error:
+        ...     print(error)
+        gradcheck(<lambda>): ... is wrong: reverse mode gives 3, but finite differences give ...
+    """
 
     __module__ = "crossgrad"
 

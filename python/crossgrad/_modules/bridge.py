@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import importlib.util
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from .. import _protocol, _stored
 from .._core import Spec
-from .._protocol import Array
-from .._protocol.functional import Functional, Role, Weights
+from .._protocol import Array, Functional, Role, Weights
 from .._runtime import registry
 from .._wrap import convert, wrap
 
 _SAME_FAMILY = "Use weights that were saved from a model of the same architecture."
 
 
-@functools.cache
-def support_of(framework: str) -> Any:
-    """The `modules.py` of a built-in adapter, or `None`."""
-    name = f"crossgrad._adapters.{framework}.modules"
-    if framework in registry.BUILT_IN and importlib.util.find_spec(name):
-        return importlib.import_module(name)
-    return None
-
-
 def _functional(module: object) -> tuple[str, Functional]:
-    for framework in registry.imported():
-        support = support_of(framework.adapter.name)
-        if support is not None and (form := support.functional(module)) is not None:
+    # A registered framework's models may derive from those of a built-in one.
+    for framework in sorted(registry.imported(), key=lambda f: f.adapter.name in registry.BUILT_IN):
+        if (form := framework.adapter.models.functional(module)) is not None:
             return framework.adapter.name, form
     raise TypeError(
         "wrap_module takes a torch.nn.Module, a Keras model or layer, a tf.Module, a Flax NNX "
-        f"module or an Equinox module, not a {type(module).__name__}. For a function, use wrap."
+        "module, an Equinox module or a model of a registered adapter, "
+        f"not a {type(module).__name__}. For a function, use wrap."
     )
 
 
-class Bridge:
-    """A model's functional form, in the arrays of `source`."""
-
+class Bridge(_protocol.Bridge):
     def __init__(self, module: object, source: str, roles: dict[str, Role] | None = None) -> None:
         self.module, self.source = module, source
         self.target, form = _functional(module)
@@ -65,21 +52,19 @@ class Bridge:
         self._run = (wrap(source, self.target)(run),)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bridge, (self.module, self.source, self.roles)
+        return _stored.Named("bridge"), (self.module, self.source, self.roles)
 
     def __call__(
         self, weights: Weights, training: bool | None, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
-        """The model's result, and the state that may have changed."""
         context = {"model weights": weights, "model mode": self.form.mode(training)}
         return self._run[0](*args, **kwargs, **context)
 
     def initial_weights(self) -> Weights:
-        """Copies, since the source's optimizer and the model's may each write in place."""
+        # The source's optimizer and the model's may each write in place.
         return self._copied(self.form.read(), self.source)
 
     def write_back(self, weights: Weights) -> object:
-        """Takes arrays of any framework. Nothing is written unless all of them fit."""
         self.check(weights, self.specs, "the weights")
         weights = self._copied({name: weights[name] for name in self.specs}, self.target)
         for name, expected in self.specs.items():
@@ -94,17 +79,12 @@ class Bridge:
         return self.form.write_back(weights)
 
     def renamed(self, *parts: Mapping[str, Any]) -> list[Weights]:
-        """The parts of a checkpoint under this model's names, where those are made up anew."""
         synonyms = self.form.synonyms([name for part in parts for name in part])
         return [{synonyms.get(name, name): value for name, value in part.items()} for part in parts]
 
     def check(
         self, given: Mapping[str, Any], names: Collection[str], what: str, partial: bool = False
     ) -> None:
-        """Raises unless `given` has these names, each with its weight's shape and kind of number.
-
-        With `partial`, other names may be there, and these may be missing.
-        """
         missing = [name for name in names if name not in given]
         unknown = [name for name in given if name not in names]
         if (missing or unknown) and not partial:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _core
-from .._protocol import Array
-from .._protocol.functional import Weights
+from .. import _core, _stored
+from .._protocol import Array, Bridge, Weights
+from .._runtime.registry import overrides
 from .._wrap import convert
-from .bridge import Bridge
 
 
 class StatelessModel:
-    """What `wrap_module` returns for JAX and Dr.Jit.
+    """What `wrap_module` returns for JAX, Dr.Jit, and any source with no kind of model of its own.
 
     Attributes:
         params: The initial trainable weights, by name.
@@ -74,12 +73,21 @@ class StatelessModel:
         owner, source = _core.framework_of(value), self._bridge.source
         if isinstance(value, _core.Tracked) or (owner is not None and owner.adapter.name == source):
             return value
-        if owner is None or owner.adapter.name == "numpy":
+        if owner is None or not _differentiates(owner):
             return convert(value, source, copy=True)
         raise TypeError(
             f'{self._bridge.name}: "{name}" is an array of {owner.adapter.name}, but the source is '
             f"{source}. Convert it with crossgrad.convert."
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _stored.blank, (_stored.Named("stateless model"),), vars(self)
+
     def __repr__(self) -> str:
         return f"<{self._bridge.source} -> {self._bridge.target} wrap of {self._bridge.name}>"
+
+
+def _differentiates(framework: _core.Framework) -> bool:
+    """Whether its arrays may carry a derivative, which a conversion would cut."""
+    adapter = framework.adapter
+    return overrides(adapter.target, "linearize") or overrides(adapter.source, "bind")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import atexit
 import importlib
-import numbers
 import sys
 import types
 from collections.abc import Iterator
 
 from .. import _core
 from .._core import Framework
-from .._protocol import Adapter, Arrays, Target
+from .._protocol import Adapter, Arrays, Source, Target
 from .exiting import shut_down
 
 # Per built-in adapter: the package to import, and the other top-level modules of its types.
@@ -29,7 +28,35 @@ _frameworks: dict[str, Framework] = {}
 
 
 def register_adapter(adapter: Adapter) -> None:
-    """Adds a framework, which `wrap` and `convert` then know by `adapter.name` and its modules."""
+    """Adds a framework, which then works with every other, in compiled code too.
+
+    `wrap`, `convert`, `wrap_module` and `gradcheck` know it by `adapter.name`, by its modules and
+    by its arrays. Registering the same adapter again does nothing. `check_adapter` tests one.
+
+    Args:
+        adapter: The framework.
+
+    Raises:
+        ValueError: If another framework has that name.
+
+    Examples:
+        >>> import crossgrad as cg, numpy as np, torch
+        >>> class Cell:
+        ...     __module__ = "cells"
+        ...     def __init__(self, data):
+        ...         self.data = data
+        >>> class CellArrays(cg.Arrays):
+        ...     profile = cg.Profile(["float32"], layouts="any", mutable=False)
+        ...     def owns(self, cls):
+        ...         return issubclass(cls, Cell)
+        ...     def export(self, array, stream):
+        ...         return array.data
+        ...     def load(self, buffer, stream):
+        ...         return Cell(np.from_dlpack(buffer))
+        >>> cg.register_adapter(cg.Adapter("cells", ("cells",), CellArrays()))
+        >>> cg.wrap("torch", "cells")(lambda x: Cell(2 * x.data))(torch.ones(2))
+        tensor([2., 2.])
+    """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"register_adapter takes a crossgrad.Adapter, not {adapter!r}.")
     known = _name_of(adapter.name)
@@ -87,8 +114,7 @@ def classify(cls: type) -> tuple[Framework | None, bool]:
     modules = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
     for framework in _candidates(modules):
         if framework.adapter.arrays.owns(cls):
-            is_flag = framework.adapter.name == "numpy" and cls.__name__ in ("bool", "bool_")
-            return framework, is_flag or issubclass(cls, numbers.Number)
+            return framework, framework.adapter.arrays.is_number(cls)
     return None, False
 
 
@@ -138,6 +164,7 @@ def _load(name: str) -> Framework:
     return _frameworks.setdefault(name, Framework(adapter))
 
 
-def overrides(part: Arrays | Target, name: str) -> bool:
-    default = getattr(Target if hasattr(Target, name) else Arrays, name)
-    return getattr(getattr(part, name), "__func__", None) is not default
+def overrides(part: Arrays | Target | Source, name: str) -> bool:
+    """Whether a part of an adapter has a method of its own, in place of the default."""
+    base = next(cls for cls in (Target, Arrays, Source) if hasattr(cls, name))
+    return getattr(getattr(part, name), "__func__", None) is not getattr(base, name)

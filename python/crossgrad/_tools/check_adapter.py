@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._protocol import Adapter, Array, Arrays, Target
+from .._gradcheck import gradcheck
+from .._modules.bridge import Bridge
+from .._protocol import Adapter, Array, Arrays
 from .._runtime import registry
 from .._wrap import wrap
 
@@ -29,25 +31,43 @@ def check_adapter(
     *args: Any,
     write: Callable[[Array], object] | None = None,
     vjp: Callable[[Callable[[Array], Array], Array, Array], Array] | None = None,
+    model: object = None,
 ) -> dict[str, str]:
-    """Checks a registered adapter on the host, and raises `AssertionError` with every failure.
+    """Checks a registered adapter on the host, against NumPy.
+
+    With `name` alone it checks recognition, dtypes, 0-d and empty shapes, layouts, sharing,
+    lifetime, exceptions, stacking, and repeated and unused arrays.
 
     Args:
         name: The framework, as for `wrap`.
-        function: A smooth function from the framework's arrays to one array, with which to check
-            the target's derivatives.
-        args: Its arguments, as float32 or float64 NumPy arrays.
-        write: Changes a float32 vector in place, if the framework can.
+        function: A smooth function from the framework's arrays to one array. With it, the target's
+            two modes are checked against central differences, and so is the adapter's `autodiff`.
+        *args: Its arguments, as float32 or float64 NumPy arrays.
+        write: Changes a float32 vector in place, if the framework can. With it, the caller's array
+            must survive a body's write, in the first call or a later one.
         vjp: `vjp(fn, x, cotangent)` is the gradient of `fn` at `x` by the framework's own
             autodiff, with which to check the source.
+        model: One of the framework's models that takes `args` and returns one array, with which to
+            check its functional form.
 
     Returns:
-        Each check's outcome: "passed", or "skipped" and why.
+        Each check's outcome: `"passed"`, or `"skipped"` and why.
+
+    Raises:
+        AssertionError: With every check that failed.
+
+    Examples:
+        >>> import crossgrad as cg, numpy as np
+        >>> outcomes = cg.check_adapter("torch", lambda x: x * x.flip(0), np.array([1.0, -2.0]))
+        >>> outcomes["reverse mode"], outcomes["writes"]
+        ('passed', 'skipped: no write= was given')
     """
-    checks = _Checks(registry.resolve(name, "adapter"), function, args, write, vjp)
+    checks = _Checks(registry.resolve(name, "adapter"), function, args, write, vjp, model)
+    # Parts that an adapter need not have are not reported as skipped.
+    absent = {"check_autodiff": checks.adapter.autodiff is None, "check_model": model is None}
     outcomes, errors = {}, {}
     for attribute in vars(_Checks):
-        if attribute.startswith("check_"):
+        if attribute.startswith("check_") and not absent.get(attribute):
             title = attribute.removeprefix("check_").replace("_", " ")
             try:
                 getattr(checks, attribute)()
@@ -90,13 +110,14 @@ class _Checks:
         args: Sequence[Any],
         write: Callable[[Array], object] | None,
         vjp: Callable[..., Array] | None,
+        model: object,
     ) -> None:
         import numpy
 
         self.np = numpy
         self.framework, self.host = framework, registry.resolve("numpy", "source")
         self.adapter, self.name = framework.adapter, framework.adapter.name
-        self.function, self.write, self.source_vjp = function, write, vjp
+        self.function, self.write, self.source_vjp, self.model = function, write, vjp, model
         self.args = [numpy.array(arg) for arg in args]
         if function is not None and not (
             self.args and all(arg.dtype.name in _DIFFERENCES for arg in self.args)
@@ -234,7 +255,7 @@ class _Checks:
 
     def check_stacking(self) -> None:
         arrays = self.adapter.arrays
-        if type(arrays).stack is Arrays.stack:
+        if not registry.overrides(arrays, "stack"):
             raise _SkippedError("Arrays.stack is not defined, so vmap cannot loop")
         for values in (self.ramp(3), self.ramp(3, 2)):
             rows = arrays.unstack(self.load(values))
@@ -288,6 +309,34 @@ class _Checks:
         )
         self.close(found, seed @ matrix, 1e-6, "the gradient through a wrapped call")
 
+    def check_autodiff(self) -> None:
+        if self.function is None:
+            raise _SkippedError("no function was given")
+        lacking = []
+        for mode in "forward", "reverse":
+            try:
+                gradcheck(self.function, *map(self.load, self.args), modes=[mode])
+            except NotImplementedError:
+                lacking.append(mode)
+        if len(lacking) == 2:
+            raise _SkippedError("it has neither mode")
+
+    def check_model(self) -> None:
+        bridge = Bridge(self.model, "numpy")
+        _require(bridge.target == self.name, f"the model is taken for one of {bridge.target}")
+        before = bridge.initial_weights()
+        moved = {
+            n: w * 0.5 + 0.25 if bridge.roles[n] == "trained" else w for n, w in before.items()
+        }
+        first, second = (bridge(weights, None, self.args, {})[0] for weights in (before, moved))
+        _require((first != second).any(), "apply ignores the weights that it is given")
+        for name, weight in bridge.initial_weights().items():
+            self.same(weight, before[name], f'the model\'s "{name}", after apply,')
+        written = Bridge(bridge.write_back(moved), "numpy", bridge.roles).initial_weights()
+        bridge.write_back(before)
+        for name, weight in written.items():
+            self.same(weight, moved[name], f'the model\'s "{name}", after write_back,')
+
     def ramp(self, *shape: int) -> Any:
         """Distinct float32 values, in memory that is aligned for every framework."""
         values = self.np.arange(self.np.prod(shape, dtype=int), dtype="float32") / 4 + 1
@@ -315,7 +364,7 @@ class _Checks:
         return self.np.array(self.wrapped(self.function).call(tuple(args), {}))
 
     def linearize(self, function: Any, args: Sequence[Any], active: Sequence[bool]) -> _core.Node:
-        if type(self.adapter.target).linearize is Target.linearize:
+        if not registry.overrides(self.adapter.target, "linearize"):
             raise _SkippedError("Target.linearize is not defined")
         runs: list[None] = []
 

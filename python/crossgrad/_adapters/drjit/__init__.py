@@ -2,7 +2,10 @@
 
 from ..._protocol import Adapter
 from .arrays import DrJitArrays
+from .autodiff import DrJitAutodiff
 from .source import DrJitSource
 from .target import DrJitTarget
 
-ADAPTER = Adapter("drjit", ("drjit", "mitsuba"), DrJitArrays(), DrJitTarget(), DrJitSource())
+ADAPTER = Adapter(
+    "drjit", ("drjit", "mitsuba"), DrJitArrays(), DrJitTarget(), DrJitSource(), DrJitAutodiff()
+)

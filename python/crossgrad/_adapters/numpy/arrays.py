@@ -21,6 +21,9 @@ class NumpyArrays(Arrays):
         is_number = issubclass(cls, np.generic) and not issubclass(cls, np.flexible)
         return is_number or issubclass(cls, np.ndarray)
 
+    def is_number(self, cls: type) -> bool:
+        return issubclass(cls, np.bool_) or super().is_number(cls)
+
     def export(self, array: Array, stream: int | None) -> object:
         if type(array) is not np.ndarray:
             if isinstance(array, np.ma.MaskedArray):

@@ -2,6 +2,8 @@
 
 from ..._protocol import Adapter
 from .arrays import TensorFlowArrays
+from .autodiff import TensorFlowAutodiff
+from .models import TensorFlowModels
 from .source import TensorFlowSource, batching, traces
 from .target import TensorFlowTarget
 
@@ -9,5 +11,11 @@ batching.register()
 traces.listen()
 
 ADAPTER = Adapter(
-    "tf", ("tensorflow", "keras"), TensorFlowArrays(), TensorFlowTarget(), TensorFlowSource()
+    "tf",
+    ("tensorflow", "keras"),
+    TensorFlowArrays(),
+    TensorFlowTarget(),
+    TensorFlowSource(),
+    TensorFlowAutodiff(),
+    TensorFlowModels(),
 )

@@ -39,7 +39,7 @@ def describe(name: str) -> dict[str, Any]:
 def gradient(source: str, target: str, device: str) -> list[str]:
     """Checks the derivatives of a product, and returns the modes that it checked."""
     rules: dict[str, Any] = {}
-    if target in ("numpy", "cupy"):
+    if not registry.overrides(registry.resolve(target, "target").adapter.target, "linearize"):
         rules = {"vjp": _slope, "jvp": lambda args, out, tangents: _slope(args, out, *tangents)}
     modes = ["reverse"] if target == "warp" else ["forward", "reverse"]
     framework = registry.resolve(source, "source")

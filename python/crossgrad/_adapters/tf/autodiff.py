@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ..._protocol import Array, FlatFunction
-from ..._protocol.driver import Driver, Values
+from ..._protocol import Array, Autodiff, Derivatives, FlatFunction, Values
 
 
-class TensorFlowDriver(Driver):
+class TensorFlowAutodiff(Autodiff):
     def dtype(self, array: Array) -> str | None:
         dtype = tf.as_dtype(array.dtype)
         return str(dtype.name) if dtype.is_floating or dtype.is_complex else None
@@ -26,14 +25,14 @@ class TensorFlowDriver(Driver):
 
     def jvp(
         self, fn: FlatFunction, inputs: Sequence[Array], tangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         with tf.autodiff.ForwardAccumulator(list(inputs), list(tangents)) as accumulator:
             outputs = _tensors(fn(*inputs))
         return _tensors(accumulator.jvp(outputs))
 
     def vjp(
         self, fn: FlatFunction, inputs: Sequence[Array], cotangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(inputs))
             # A tensor that is returned twice needs a place for each of its cotangents.
@@ -44,6 +43,3 @@ class TensorFlowDriver(Driver):
 def _tensors(values: Sequence[Array | None]) -> list[Array | None]:
     """Reads variables, and makes sparse gradients dense."""
     return [None if value is None else tf.convert_to_tensor(value) for value in values]
-
-
-DRIVER = TensorFlowDriver()

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from ..._core import Tree
-from ..._protocol.functional import Weights
-from ..._runtime.reach import Slot
+from ...._core import Tree
+from ...._protocol import Weights
+from ...._runtime.reach import Slot
+from ..target.run import graph_nodes
 from .notes import Notes, Origins
-from .target.run import graph_nodes
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _SEARCH_DEPTH = 6

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._protocol import Array, FlatFunction
-from ..._protocol.driver import Driver, Values
+from ..._protocol import Array, Autodiff, Derivatives, FlatFunction, Values
 
 
-class JaxDriver(Driver):
+class JaxAutodiff(Autodiff):
     def dtype(self, array: Array) -> str | None:
         return str(array.dtype) if jax.dtypes.issubdtype(array.dtype, jnp.inexact) else None
 
@@ -24,18 +23,15 @@ class JaxDriver(Driver):
 
     def jvp(
         self, fn: FlatFunction, inputs: Sequence[Array], tangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         return list(jax.jvp(fn, list(inputs), list(tangents))[1])
 
     def vjp(
         self, fn: FlatFunction, inputs: Sequence[Array], cotangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         # JAX transposes where the adjoint is wanted.
         return _conjugated(jax.vjp(fn, *inputs)[1](_conjugated(cotangents)))
 
 
 def _conjugated(arrays: Sequence[Array]) -> list[Array]:
     return [jnp.conj(array) if jnp.iscomplexobj(array) else array for array in arrays]
-
-
-DRIVER = JaxDriver()

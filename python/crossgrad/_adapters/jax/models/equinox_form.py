@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..._protocol import Array
-from ..._protocol.functional import Role, Weights, has_parameter, unique
-from .arrays import is_inexact
+from ...._protocol import Array, Role, Weights
+from ...._runtime.forms import has_parameter, unique
+from ..arrays import is_inexact
 from .traced_form import TracedForm, from_random_words, is_array, is_key, path_name, random_words
 
 

@@ -1,4 +1,4 @@
-"""Keras layers and `tf.Module`s in functional form. `layer` has what a TF caller gets.
+"""Keras layers and `tf.Module`s in functional form.
 
 The model is traced with its own variables. Each call then runs that graph on fresh variables over
 the given weights, which also reaches those that the model's own `tf.function`s have captured.
@@ -7,50 +7,23 @@ the given weights, which also reaches those that the model's own `tf.function`s 
 from __future__ import annotations
 
 import re
-import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from ..._modules.bridge import Bridge
-from ..._protocol import Array
-from ..._protocol.functional import Functional, Role, Weights, has_parameter, unique
-from ..._runtime.reach import Versions
-from .target.tracing import is_written
-from .target.unsharing import transient
+from ...._protocol import Array, Functional, Role, Weights
+from ...._runtime.forms import has_parameter, unique
+from ...._runtime.reach import Versions
+from ..target.tracing import is_written
+from ..target.unsharing import transient
+from .backend import is_layer, require_tf_backend
 
 _Found = Iterator[tuple[str, Any, Role]]
 
 
-def functional(module: object) -> Functional | None:
-    return _VariableForm(module) if is_native(module) or isinstance(module, tf.Module) else None
-
-
-def is_native(module: object) -> bool:
-    keras = sys.modules.get("keras")
-    return keras is not None and isinstance(module, keras.Layer)
-
-
-def present(bridge: Bridge) -> Any:
-    require_tf_backend()
-    from .layer import WrappedLayer
-
-    return WrappedLayer(bridge)
-
-
-def require_tf_backend() -> None:
-    import keras
-
-    if (backend := keras.backend.backend()) != "tensorflow":
-        raise ValueError(
-            f"wrap_module needs Keras to run on TensorFlow, not on {backend}. Set "
-            "KERAS_BACKEND=tensorflow before importing keras."
-        )
-
-
-class _VariableForm(Functional):
+class VariableForm(Functional):
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, type(module).__name__
         self.roles = {}
@@ -61,7 +34,7 @@ class _VariableForm(Functional):
                 name = self.names[id(variable.handle)] = unique(path, self.roles)
                 self.variables[name], self.roles[name] = variable, role
         self.seeds = self._find_seeds()
-        self.takes_training = is_native(module) or has_parameter(module.__call__, "training")
+        self.takes_training = is_layer(module) or has_parameter(module.__call__, "training")
         self.function = tf.function(lambda args, kwargs, _: module(*args, **kwargs))
         self.versions = Versions()
         self.written: dict[Any, set[str]] = {}
@@ -192,7 +165,7 @@ def _variables(value: Any, path: tuple[str, ...], seen: set[int]) -> _Found:
         yield ".".join(path), value, "trained" if value.trainable else "state"
     elif isinstance(value, tf.random.Generator):
         yield ".".join(path), value.state, "state"
-    elif is_native(value):
+    elif is_layer(value):
         yield from _keras_variables(value, path)
     elif isinstance(value, tf.Module):
         children = [

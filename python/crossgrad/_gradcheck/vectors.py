@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._protocol.driver import Values
+from .._protocol import Values
 from .differences import Precision
-from .layout import Leaf, Probe
+from .layout import Leaf, Vector
 from .problem import Problem
 
 WHOLE_JACOBIAN = 64
@@ -19,33 +19,33 @@ def _is_small(problem: Problem) -> bool:
     return max(problem.inputs.size, problem.outputs.size) <= WHOLE_JACOBIAN
 
 
-def unit(leaf: Leaf, place: int) -> Probe:
-    return Probe(leaf, place, np.ones(1))
+def unit(leaf: Leaf, place: int) -> Vector:
+    return Vector(leaf, place, np.ones(1))
 
 
-def axis(problem: Problem, leaf: Leaf, place: int) -> Probe:
+def axis(problem: Problem, leaf: Leaf, place: int) -> Vector:
     """The direction of one input element, as long as that element to within a power of two."""
     size = abs(problem.point[place])
     shortest = leaf.precision.shortest_direction
     length = 2.0 ** np.floor(np.log2(max(size, shortest))) if size else 1.0
-    return Probe(leaf, place, np.array([length]))
+    return Vector(leaf, place, np.array([length]))
 
 
-def cotangents(problem: Problem, random: np.random.Generator) -> list[Probe]:
-    probes = []
+def cotangents(problem: Problem, random: np.random.Generator) -> list[Vector]:
+    vectors = []
     for leaf in problem.outputs.leaves:
         if _is_small(problem) or leaf.size <= COTANGENTS_PER_LEAF:
-            probes += [unit(leaf, place) for place in range(leaf.span.start, leaf.span.stop)]
+            vectors += [unit(leaf, place) for place in range(leaf.span.start, leaf.span.stop)]
             continue
         for _ in range(COTANGENTS_PER_LEAF):
             weights = _signs(random, leaf.size) * _magnitudes(random, leaf.size)
-            probes.append(Probe(leaf, leaf.span.start, weights))
-    return probes
+            vectors.append(Vector(leaf, leaf.span.start, weights))
+    return vectors
 
 
 def directions(
-    problem: Problem, random: np.random.Generator, cotangents: list[Probe]
-) -> list[Probe]:
+    problem: Problem, random: np.random.Generator, cotangents: list[Vector]
+) -> list[Vector]:
     """Directions in each input leaf. With `cotangents`, reverse mode may help to choose them."""
     # In a sum of many terms, a random direction's effect is lost in rounding. Uphill it is not.
     uphill = problem.point
@@ -55,17 +55,17 @@ def directions(
             combined[cotangent.span] = cotangent.weights
         uphill = problem.vjp(combined)
 
-    probes = []
+    vectors = []
     for leaf in problem.inputs.leaves:
         if _is_small(problem) or leaf.size <= DIRECTIONS_PER_LEAF:
             places = leaf.span.start + np.flatnonzero(np.isfinite(problem.point[leaf.span]))
-            probes += [axis(problem, leaf, int(place)) for place in places]
+            vectors += [axis(problem, leaf, int(place)) for place in places]
             continue
         scales = _scales(problem.point[leaf.span], leaf.precision)
         for signs in _signs(random, leaf.size), 1.0, np.where(uphill[leaf.span] < 0, -1.0, 1.0):
             weights = signs * scales * _magnitudes(random, leaf.size)
-            probes.append(Probe(leaf, leaf.span.start, weights))
-    return probes
+            vectors.append(Vector(leaf, leaf.span.start, weights))
+    return vectors
 
 
 def _scales(values: Values, precision: Precision) -> Values:

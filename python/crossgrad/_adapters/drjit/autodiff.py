@@ -6,10 +6,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import drjit as dr
-import numpy as np
 
-from ..._protocol import Array, FlatFunction
-from ..._protocol.driver import Driver, Values
+from ..._protocol import Array, Autodiff, Derivatives, FlatFunction, Values
 
 _DTYPES = {
     dr.VarType.Float16: "float16",
@@ -20,11 +18,14 @@ _DTYPES = {
 _FLAGS = dr.ADFlag.ClearNone
 
 
-class DrJitDriver(Driver):
+class DrJitAutodiff(Autodiff):
     def dtype(self, array: Array) -> str | None:
         return _DTYPES.get(dr.type_v(array)) if dr.is_diff_v(array) else None
 
     def read(self, array: Array) -> Values:
+        # Dr.Jit does not need NumPy, and nor does a wrapped call.
+        import numpy as np
+
         flat = _flat(dr.detach(array))
         return (np.array(flat) if len(flat) else np.zeros(0)).reshape(array.shape)
 
@@ -43,7 +44,7 @@ class DrJitDriver(Driver):
 
     def jvp(
         self, fn: FlatFunction, inputs: Sequence[Array], tangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         with _tracking_only(inputs):
             outputs = fn(*inputs)
             for x, tangent in zip(inputs, tangents):
@@ -54,7 +55,7 @@ class DrJitDriver(Driver):
 
     def vjp(
         self, fn: FlatFunction, inputs: Sequence[Array], cotangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         with _tracking_only(inputs):
             outputs = fn(*inputs)
             # A result may be an argument, or be returned twice, so its cotangents add up.
@@ -64,7 +65,7 @@ class DrJitDriver(Driver):
             dr.traverse(dr.ADMode.Backward, _FLAGS)
             return _gradients(inputs)
 
-    def nested(self, mode: str) -> tuple[Driver, Driver]:
+    def nested(self, mode: str) -> tuple[Autodiff, Autodiff]:
         raise NotImplementedError(
             "gradcheck: Dr.Jit has no second derivatives; use order=1, or call the function from "
             "another framework"
@@ -86,6 +87,3 @@ def _tracking_only(inputs: Sequence[Array]) -> Iterator[None]:
         dr.enable_grad(*inputs)
         with dr.suspend_grad(), dr.resume_grad(*inputs):
             yield
-
-
-DRIVER = DrJitDriver()

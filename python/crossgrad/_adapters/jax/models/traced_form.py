@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core import Tree
-from ..._protocol import Array
-from ..._protocol.functional import Functional, Weights
-from ..._runtime.reach import Versions
-from .target.jitted import NEEDS_VALUES
+from ...._core import Tree
+from ...._protocol import Array, Functional, Weights
+from ...._runtime.reach import Versions
+from ..target.jitted import NEEDS_VALUES
 
 
 class TracedForm(Functional):

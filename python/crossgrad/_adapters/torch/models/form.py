@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..._core import Spec
-from ..._protocol import Array
-from ..._protocol.functional import Functional, Weights, has_parameter
-from ..._runtime import footprint
-from . import private
+from ...._core import Spec
+from ...._protocol import Array, Functional, Weights
+from ...._runtime import footprint
+from ...._runtime.forms import has_parameter
+from .. import private
+from ..source import transforms
 from .replica import Substitution
-from .source import transforms
 
 # The GPU's kernel for many copies lacks some of the other types.
 _COPIED_TOGETHER = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)

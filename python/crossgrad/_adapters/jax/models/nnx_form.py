@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..._protocol import Array
-from ..._protocol.functional import Weights, has_parameter, unique
-from .arrays import is_inexact
+from ...._protocol import Array, Weights
+from ...._runtime.forms import has_parameter, unique
+from ..arrays import is_inexact
 from .traced_form import TracedForm, from_random_words, is_array, is_key, path_name, random_words
 
 # The attributes that `Module.eval` sets.

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch.autograd import forward_ad
 
-from ..._protocol import Array, FlatFunction
-from ..._protocol.driver import Driver, Values
+from ..._protocol import Array, Autodiff, Derivatives, FlatFunction, Values
 
 
 @dataclasses.dataclass(frozen=True)
-class TorchDriver(Driver):
+class TorchAutodiff(Autodiff):
     create_graph: bool = False
     functional: bool = False
     """Whether JVPs go through `torch.func`, which alone can nest them."""
@@ -43,7 +42,7 @@ class TorchDriver(Driver):
     @torch.inference_mode(False)
     def jvp(
         self, fn: FlatFunction, inputs: Sequence[Array], tangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         if self.functional:
             return list(torch.func.jvp(fn, tuple(inputs), tuple(tangents))[1])
         with forward_ad.dual_level():
@@ -54,7 +53,7 @@ class TorchDriver(Driver):
     @torch.enable_grad()
     def vjp(
         self, fn: FlatFunction, inputs: Sequence[Array], cotangents: Sequence[Array]
-    ) -> Sequence[Array | None]:
+    ) -> Derivatives:
         inputs = [x if x.requires_grad else x.requires_grad_() for x in inputs]
         tracked = [pair for pair in zip(fn(*inputs), cotangents) if pair[0].requires_grad]
         if not tracked:
@@ -66,10 +65,7 @@ class TorchDriver(Driver):
             )
         )
 
-    def nested(self, mode: str) -> tuple[Driver, Driver]:
+    def nested(self, mode: str) -> tuple[Autodiff, Autodiff]:
         if mode == "forward":
-            return TorchDriver(functional=True), TorchDriver(functional=True)
-        return self, TorchDriver(create_graph=True)
-
-
-DRIVER = TorchDriver()
+            return TorchAutodiff(functional=True), TorchAutodiff(functional=True)
+        return self, TorchAutodiff(create_graph=True)

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.utils.weak
 
-from ..._core import Snapshot, same_values
-from ..._runtime import footprint, reach
-from ..._runtime.reach import Slot
-from ..._runtime.second_runs import Sandbox
+from ...._core import Snapshot, same_values
+from ...._runtime import footprint, reach
+from ...._runtime.reach import Slot
+from ...._runtime.second_runs import Sandbox
 
 _OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _ATOMS = (bool, int, float, str, type(None))
