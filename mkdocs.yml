@@ -1,6 +1,6 @@
 site_name: crossgrad
 site_description: Call PyTorch, JAX, TensorFlow and Dr.Jit from one another, with derivatives
-# The built site then also works when it is opened from disk.
+# Links then also work when the site is opened from disk.
 use_directory_urls: false
 watch: [README.md, CONTRIBUTING.md, python]
 hooks: [docs/root_pages.py]
@@ -39,11 +39,12 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
-            show_root_toc_entry: false
+            show_root_full_path: false
+            show_root_heading: true
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - Start:
       - start/install.md
       - start/tutorial.md
