@@ -33,6 +33,7 @@ plugins:
           options:
             # Reads the source and the stubs, so that the build imports nothing.
             allow_inspection: false
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             heading_level: 2
             members_order: source
