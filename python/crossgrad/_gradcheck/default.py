@@ -29,6 +29,11 @@ class TargetAutodiff(Autodiff):
         array = _core.convert(values.astype(self.read(like).dtype), self.framework, True)
         return self.framework.adapter.arrays.as_type(array, type(like))
 
+    def copy(self, array: Array) -> Array:
+        # The arrays that vary are copied on their way into the body.
+        is_shared = self.framework.mutable and self.dtype(array) is None
+        return self.framework.adapter.target.clone(array) if is_shared else array
+
     def call(self, fn: FlatFunction, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._run(fn, inputs, False)[0]
 

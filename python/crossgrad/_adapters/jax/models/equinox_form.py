@@ -27,7 +27,7 @@ class EquinoxForm(TracedForm):
 
         indices = [(path, leaf) for path, leaf in leaves if _is_index(leaf)]
         self.state = self._initial_state() if indices and state is None else state
-        self.slots = [
+        self.gaps = [
             (index, jax.tree.map_with_path(self._namer(path), self.state.get(index)))
             for path, index in indices
         ]
@@ -82,9 +82,9 @@ class EquinoxForm(TracedForm):
 
     def _stored(self, state: Any) -> Weights:
         return {
-            slot.name: value
-            for index, slots in self.slots
-            for slot, value in zip(*map(jax.tree.leaves, (slots, state.get(index))), strict=True)
+            gap.name: value
+            for index, gaps in self.gaps
+            for gap, value in zip(*map(jax.tree.leaves, (gaps, state.get(index))), strict=True)
         }
 
     def _initial_state(self) -> Any:
@@ -106,7 +106,7 @@ class EquinoxForm(TracedForm):
         name = unique(path_name(path), self.roles)
         self.roles[name] = role if is_inexact(leaf) else "state"
         self.initial[name] = leaf
-        return _Slot(name)
+        return _Gap(name)
 
     def _typed(self, name: str, weights: Weights) -> Array:
         like = self.initial[name]
@@ -116,16 +116,18 @@ class EquinoxForm(TracedForm):
 
     def _filled(self, weights: Weights) -> tuple[Any, Any]:
         def fill(leaf: Any) -> Any:
-            return self._typed(leaf.name, weights) if isinstance(leaf, _Slot) else leaf
+            return self._typed(leaf.name, weights) if isinstance(leaf, _Gap) else leaf
 
         # `set` uses up the state that it is called on, and tells weak types from plain ones.
         state = jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x, x.dtype), self.state)
-        for index, slots in self.slots:
-            state = state.set(index, jax.tree.map(fill, slots))
+        for index, gaps in self.gaps:
+            state = state.set(index, jax.tree.map(fill, gaps))
         return self.tree.unflatten(map(fill, self.leaves)), state
 
 
-class _Slot:
+class _Gap:
+    """What stands in a tree in the place of a weight."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -134,9 +136,9 @@ def _plain(value: Array) -> Array:
     return random_words(value) if is_key(value) else jnp.asarray(value)
 
 
-def _is_index(node: object) -> bool:
-    return isinstance(node, eqx.nn.StateIndex)
+def _is_index(part: object) -> bool:
+    return isinstance(part, eqx.nn.StateIndex)
 
 
-def _is_dropout(node: object) -> bool:
-    return isinstance(node, eqx.nn.Dropout)
+def _is_dropout(part: object) -> bool:
+    return isinstance(part, eqx.nn.Dropout)
