@@ -22,6 +22,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 def _newest_llvm():
     found = glob.glob("/usr/lib/*/libLLVM-[0-9]*.so") + glob.glob("/usr/lib64/libLLVM-[0-9]*.so")
+    found += glob.glob(os.path.join(os.path.dirname(__file__), "../build/llvm/libLLVM-*.so"))
     return max(found, key=lambda path: int(re.search(r"LLVM-(\d+)", path)[1]), default=None)
 
 
