@@ -1,11 +1,13 @@
 # Each target does its own set-up, and needs only Rust and Python.
 #   ARGS=...     goes to pytest, the benchmarks, the soak run or the demo.
+#                ARGS=@tests/slices/quick.txt, for one, runs the tests that the file lists.
 #   PYTHON=...   runs on an interpreter that already has crossgrad and the frameworks.
 
 VENV := .venv
 VERSIONS := 3.12 3.13 3.11
 CONSTRAINTS := constraints.txt
 GROUP := full
+CROSSGRAD := extension
 RESOLVE = --constraint $(CONSTRAINTS)
 
 ifneq ($(origin PYTHON),command line)
@@ -18,12 +20,14 @@ CARGO := PYO3_PYTHON=$(BIN)/python cargo
 DEVELOP := VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --locked --release
 # Extensions that are compiled at first use look for ninja on the path.
 RUN := llvm=$$(scripts/find-llvm) && DRJIT_LIBLLVM_PATH=$$llvm PATH="$(BIN):$$PATH" $(PYTHON)
+# A test that ends its worker would be run again by the next one.
+PYTEST = $(RUN) -m pytest --numprocesses 2 --dist loadfile --max-worker-restart 0 --durations 15
 # Tests start many processes, which import slowly unless Python caches their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rust test-python test-gpu test-oldest test-newest test-public \
-	test-install test-valgrind test-zoo lint docs bench profile soak wheel extension compile \
-	constraints versions
+.PHONY: demo test test-quick test-rust test-python test-gpu test-oldest test-newest test-public \
+	test-install test-valgrind test-zoo lint docs bench profile soak wheel extension compile link \
+	install-oldest constraints versions
 .NOTPARALLEL:
 
 demo: $(call needs,demo,extension)
@@ -31,33 +35,41 @@ demo: $(call needs,demo,extension)
 
 test: test-rust test-python
 
+test-quick: $(call needs,$(GROUP),extension)
+	$(PYTEST) @tests/slices/quick.txt $(ARGS)
+
 test-rust: | $(VENV)/pyvenv.cfg
 	$(CARGO) test --locked --workspace
 
-test-python: $(call needs,$(GROUP),extension)
-	$(RUN) -m pytest --numprocesses 2 --dist loadfile --durations 15 $(ARGS)
+test-python: $(call needs,$(GROUP),$(CROSSGRAD))
+	$(PYTEST) $(ARGS)
 
 test-gpu: $(call needs,full gpu,extension)
 	PYTHON=$(PYTHON) tests/gpu/run.sh $(ARGS)
 
-test-oldest:
-	$(MAKE) test-python VENV=.venv-oldest VERSIONS=3.11 CONSTRAINTS=constraints-oldest.txt GROUP=oldest
+OLDEST := VENV=.venv-oldest VERSIONS=3.11 CONSTRAINTS=constraints-oldest.txt GROUP=oldest
+
+test-oldest: $(call needs,,compile)
+	$(MAKE) test-python $(OLDEST) CROSSGRAD=link
+
+install-oldest:
+	$(MAKE) versions $(OLDEST)
 
 # Only these may be pre-releases: one of NumPy's can keep a framework from importing at all.
 PRERELEASED := torch jax jaxlib tensorflow keras drjit warp-lang
 
 # Nothing is pinned, so each run resolves again, and names what it found.
-test-newest:
+test-newest: $(call needs,,compile)
 	rm -f .venv-newest/.installed-*
 	$(MAKE) versions test-python VENV=.venv-newest VERSIONS="3.13 3.12" CONSTRAINTS= GROUP=test \
-		RESOLVE="--upgrade $(foreach package,$(PRERELEASED),'$(package)>=0.dev0')"
+		CROSSGRAD=link RESOLVE="--upgrade $(foreach package,$(PRERELEASED),'$(package)>=0.dev0')"
 
 versions: $(call needs,$(GROUP))
 	$(PYTHON) --version
 	$(PYTHON) -m pip list 2>/dev/null | grep -E '^(torch|jax|jaxlib|tensorflow|keras|drjit|warp.lang|numpy) '
 
-test-public:
-	CROSSGRAD_PUBLIC_ONLY=1 $(MAKE) test-python
+test-public: $(call needs,$(GROUP),extension)
+	export CROSSGRAD_PUBLIC_ONLY=1; $(PYTEST) $(ARGS)
 
 test-install: $(call needs,full)
 	$(PYTHON) -m pytest tests/install $(ARGS)
@@ -98,6 +110,11 @@ extension: $(VENV)/.installed-build
 # Installs nothing, so it may run beside an installation.
 compile: $(VENV)/.installed-build
 	$(DEVELOP) --skip-install
+
+# The extension is abi3, so another environment can import what `compile` left in python/.
+link: | $(VENV)/pyvenv.cfg
+	site=$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))') && \
+		echo "$(CURDIR)/python" > "$$site/crossgrad.pth"
 
 # Keeps the current pins where it can. ARGS=--upgrade moves them.
 constraints: $(VENV)/.installed-build

@@ -13,8 +13,8 @@ import pytest
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parents[1] / "docs" / "reference" / "support.md"
 # Rows come in the order of these files.
-FILES = sorted(HERE.glob("test_*.py"), key=lambda file: ("derivatives" not in file.name, file))
-FILES.append(HERE / "hazards.py")
+FILES = sorted(HERE.glob("test_*.py"))
+FILES.sort(key=lambda file: ("hazards" in file.name) - ("derivatives" in file.name))
 NAMES = {"torch": "torch", "jax": "JAX", "tf": "TF", "xla": "TF", "drjit": "Dr.Jit"}
 NAMES |= {"numpy": "NumPy", "cupy": "CuPy"}
 COMPILERS = {"torch": "`torch.compile`", "jax": "`jax.jit`", "tf": "`tf.function`"}

@@ -1,6 +1,7 @@
-"""Cases that crash or hang a faulty bridge. test_hazards.py runs them in a process of their own."""
+"""Cases that crash or hang a faulty bridge. pytest then ends its worker, and names the case."""
 
 import threading
+from pathlib import Path
 
 import pytest
 from bodies import W, X, native_curve, scaling_rules, wrap, wrapped_curve
@@ -17,10 +18,12 @@ from support import (
     assert_close,
     error_text,
     ramp,
+    run_script,
 )
 from support.dlpack import aligned
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+HERE = Path(__file__).parent
 SECTION = "Dr.Jit as source"
 FROM_DRJIT = from_source(DRJIT)
 
@@ -56,8 +59,7 @@ def test_tf_strings_are_refused(source, target):
         cg.convert(text, "numpy")
 
 
-@cells("Compiled code", "A body that calls back into its source", COMPILED_PAIRS)
-def test_a_body_that_calls_back_into_its_source(source, target):
+def check_a_call_back(source, target):
     inner = wrapped_curve(target, source)
     rules = {}
     if target in RULE_TARGETS:
@@ -76,6 +78,27 @@ def test_a_body_that_calls_back_into_its_source(source, target):
         out, pullback = source.vjp(source.compile(lambda x, w: wrapped(x, w), **static), *primals)
         expected, native = source.vjp(native_curve(source), *primals)
         assert_close([out, pullback(primals[0])], [expected, native(primals[0])])
+
+
+@cells("Compiled code", "A body that calls back into its source", COMPILED_PAIRS)
+def test_a_body_that_calls_back_into_its_source(source, target):
+    check_a_call_back(source, target)
+
+
+def test_calls_back_into_the_source_on_one_core():
+    script = """
+        import os
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        from cells import COMPILED_PAIRS, to_target
+        from support import TORCH
+        from test_hazards import check_a_call_back
+
+        for source, target in to_target(TORCH, pairs=COMPILED_PAIRS):
+            check_a_call_back(source, target)
+            print(source)
+    """
+    assert "jax" in run_script(script, folder=HERE).split()
 
 
 def homebound(target):
@@ -167,3 +190,22 @@ def test_frozen_functions(source, target):
     frozen = DRJIT.module.freeze(lambda x, w: wrapped(x, w))
     for x in (X, 2 * X):
         assert_close(frozen(DRJIT.array(x), DRJIT.array(W)), native_curve(NUMPY)(x, W))
+
+
+def test_an_exit_with_live_graphs():
+    script = """
+        import drjit
+        import crossgrad as cg
+        from bodies import W, X, wrap, wrapped_curve
+        from cells import ALL_PAIRS
+        from support import JAX, TORCH, ramp
+
+        graphs = [f.vjp(wrapped_curve(f, g), f.array(X), f.array(W)) for f, g in ALL_PAIRS]
+        echoes = [f.vjp(wrap(f, g)(lambda x: (x, x)), f.array(X)) for f, g in ALL_PAIRS]
+        capsules = [cg.convert(f.array(X), "torch").__dlpack__() for f, _ in ALL_PAIRS]
+        wrapped = wrapped_curve(JAX, TORCH)
+        step, x = JAX.compile(lambda x: wrapped(x @ x, x)), JAX.array(ramp(600, 600))
+        pending = [step(x) for _ in range(20)]
+        print("exiting")
+    """
+    assert run_script(script, folder=HERE).endswith("exiting\n")

@@ -21,20 +21,22 @@ def mix(f, x):
     return f.sin(x) * f.sum(x * x)
 
 
-@each_framework
+NOTICED = {"float64": 1.001, "float32": 1.05, "float16": 1.25, "bfloat16": 2.0}
+"""A factor by which a derivative must not be wrong, for each dtype."""
+
+
 @pytest.mark.parametrize(
-    ("dtype", "factor"),
-    [("float64", 1.001), ("float32", 1.05), ("float16", 1.25), ("bfloat16", 2.0)],
+    ("f", "dtype"),
+    [(f, dtype) for f in FRAMEWORKS for dtype in NOTICED if dtype in f.dtypes],
+    ids=str,
 )
-def test_each_dtype_passes_when_right_and_fails_when_wrong(f, dtype, factor, x64):
-    if dtype not in f.dtypes:
-        pytest.skip(f"{f} has no {dtype}")
+def test_each_dtype_passes_when_right_and_fails_when_wrong(f, dtype, x64):
     x = f.array(VALUES, dtype)
     report = cg.gradcheck(lambda x: mix(f, x), x)
     assert (report.framework, report.order, report.modes) == (f.name, 1, ("forward", "reverse"))
     for mode in MODES:
         with pytest.raises(cg.GradcheckError, match=f"{mode} mode gives"):
-            cg.gradcheck(lambda x: mix(f, skew(f, x, factor)), x, modes=(mode,))
+            cg.gradcheck(lambda x: mix(f, skew(f, x, NOTICED[dtype])), x, modes=(mode,))
 
 
 @each_framework

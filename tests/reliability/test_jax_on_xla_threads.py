@@ -1,13 +1,12 @@
 """A JAX body inside a body that XLA runs on one of its own threads. A fault here is a hang."""
 
-import os
 import threading
 
 import numpy as np
 import pytest
 
 import crossgrad as cg
-from support import PUBLIC_ONLY, assert_close, ramp, run_script
+from support import PUBLIC_ONLY, assert_close, ramp, run_function
 
 SIZE = 300
 
@@ -65,15 +64,9 @@ def main():
 
 
 def test_jax_runs_inside_a_compiled_call():
-    script = f"""
-        import sys
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
-        from test_jax_on_xla_threads import main
-        main()
-    """
     if PUBLIC_ONLY:
         with pytest.raises(AssertionError, match="Move the JAX code out of the body"):
-            run_script(script)
+            run_function(main)
     else:
-        on_several_devices, *on_one = map(int, run_script(script).split())
+        on_several_devices, *on_one = map(int, run_function(main).split())
         assert on_several_devices > 0 and len(on_one) == 2

@@ -6,14 +6,13 @@ The frameworks need the originals, so the stand-ins are put where crossgrad look
 import importlib
 import inspect
 import multiprocessing
-import os
 import types
 import weakref
 
 import pytest
 
 from crossgrad._runtime import probes
-from support import PUBLIC_ONLY, run_script
+from support import PUBLIC_ONLY, run_function
 
 ADAPTERS = ("drjit", "torch", "jax", "tf")
 
@@ -128,13 +127,7 @@ def main():
 
 @pytest.mark.skipif(PUBLIC_ONLY, reason="Nothing is probed.")
 def test_the_probes_notice_a_new_release():
-    script = f"""
-        import sys
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
-        from test_private_entry_points import main
-        main()
-    """
-    assert "done" in run_script(script, timeout=280)
+    assert "done" in run_function(main, timeout=280)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Eight threads and Ctrl-C, in every direction. Either could hang, so they get a process."""
 
+import importlib
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import crossgrad as cg
 from soak.workload import Workload
-from support import JAX, PAIRS, TF, error_text, held, run_script
+from support import JAX, PAIRS, TF, error_text, held, run_function
 
 THREADS = 8
 
@@ -60,6 +61,8 @@ def interrupt(workload):
 
 
 def main(rounds):
+    # Dr.Jit 1.3 must be imported before TensorFlow.
+    importlib.import_module("drjit")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.setswitchinterval(1e-4)
     workloads = [Workload(*pair) for pair in PAIRS]
@@ -75,10 +78,4 @@ def main(rounds):
 
 
 def test_threads_and_ctrl_c():
-    script = f"""
-        import sys, drjit
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
-        from test_threads_and_signals import main
-        main(rounds=1)
-    """
-    assert "nodes: 0" in run_script(script, timeout=280)
+    assert "nodes: 0" in run_function(main, 1, timeout=280)

@@ -9,7 +9,7 @@ import os
 
 from .checks import assert_close, assert_released, assert_same, error_text, held, ramp, still_held
 from .drivers import CuPy, Driver, DrJit, Jax, NumPy, TensorFlow, Torch
-from .process import run_script
+from .process import run_function, run_script
 
 DEVICE = os.environ.get("CROSSGRAD_TEST_DEVICE", "cpu")
 if DEVICE not in ("cpu", "cuda"):
@@ -53,6 +53,7 @@ __all__ = [
     "error_text",
     "held",
     "ramp",
+    "run_function",
     "run_script",
     "still_held",
 ]

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import warp as wp
 
 import crossgrad as cg
 from support import DEVICE, FRAMEWORKS, JAX, TORCH, assert_close, assert_same, error_text, ramp
 
-wp = pytest.importorskip("warp")
 Floats = wp.array(dtype=float)
 N = 3
 

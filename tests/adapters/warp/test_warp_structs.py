@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
+import warp as wp
 
 import crossgrad as cg
 from support import DEVICE, FRAMEWORKS, JAX, TORCH, assert_close, ramp
-
-wp = pytest.importorskip("warp")
 
 
 @wp.struct

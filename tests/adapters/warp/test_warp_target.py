@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import warp as wp
 
 import crossgrad as cg
 from support import DEVICE, FRAMEWORKS, JAX, TORCH, assert_close, assert_same, error_text, ramp
-
-wp = pytest.importorskip("warp")
 
 
 @wp.kernel
