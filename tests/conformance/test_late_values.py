@@ -7,7 +7,7 @@ import pytest
 from cells import ALL_PAIRS, COMPILED_PAIRS, RULE_PAIRS, directions, from_source, to_target
 
 import crossgrad as cg
-from support import DRJIT, JAX, NUMPY, PUBLIC_ONLY, RULE_TARGETS, TF, TORCH, assert_close, ramp
+from support import DRJIT, JAX, NUMPY, RULE_TARGETS, TF, TORCH, assert_close, ramp
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 X = ramp(3)
@@ -42,8 +42,6 @@ def test_values_that_the_traced_program_changes_between_its_calls(source, target
 
 @directions([pair for pair in TRACING if pair[1] in (TORCH, NUMPY)])
 def test_each_program_keeps_the_option_that_it_sets(source, target):
-    if source.name == "tf" and PUBLIC_ONLY:
-        raise NotImplementedError("The start of a trace is private and missing or switched off.")
     config = {"scale": 2.0}
     scaled = cg.wrap(source.name, target.name)(lambda x: x * config["scale"])
 
@@ -129,7 +127,7 @@ def test_a_second_derivative_of_a_jax_body_sees_the_closure_of_its_call():
 
 
 @directions(from_source(JAX, pairs=TRACING))
-def test_an_option_is_pinned_in_a_trace_that_jax_does_not_announce(source, target):
+def test_an_option_is_fixed_in_a_trace_that_jax_does_not_announce(source, target):
     options = {"phase": 0.0}
     shift = cg.wrap("jax", target.name)(lambda x, given: x * x + given["phase"])
 

@@ -111,7 +111,7 @@ def test_sparse_tensors_and_dead_proxies_may_be_in_reach():
     assert_close(jax.jit(fn)(JAX.array(X)), X)
 
 
-def test_eval_in_a_step_pins_only_its_own_model():
+def test_eval_in_a_step_fixes_only_its_own_model():
     teacher, student = torch.nn.Dropout(), torch.nn.Dropout()
     fn = cg.wrap("jax", "torch")(lambda x: student(teacher(x)))
 

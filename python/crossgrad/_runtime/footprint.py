@@ -30,6 +30,7 @@ class Footprint:
 class Notes:
     """What the frameworks report of a run, which a comparison of before and after would miss."""
 
+    may_be_undone: bool
     draws: bool = False
     written: set[Hashable] = dataclasses.field(default_factory=set)
 
@@ -38,8 +39,8 @@ _open: contextvars.ContextVar[tuple[Notes, ...]] = contextvars.ContextVar("notes
 
 
 @contextlib.contextmanager
-def taking_notes() -> Iterator[Notes]:
-    notes = Notes()
+def taking_notes(may_be_undone: bool = True) -> Iterator[Notes]:
+    notes = Notes(may_be_undone)
     token = _open.set((*_open.get(), notes))
     try:
         yield notes
@@ -49,7 +50,7 @@ def taking_notes() -> Iterator[Notes]:
 
 def is_taking_notes() -> bool:
     """Whether this run may be undone."""
-    return bool(_open.get())
+    return any(notes.may_be_undone for notes in _open.get())
 
 
 def note_draw() -> None:

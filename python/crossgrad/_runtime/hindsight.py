@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._core import Snapshot
-from . import reach
-from .late import pinned
+from . import contents, reach
 from .second_runs import Sandbox
 
 T = TypeVar("T")
@@ -24,17 +23,30 @@ class Hindsight:
 
     def __init__(self, rules: Sequence[object]) -> None:
         self._rules = rules
-        self._live: dict[Any, object] = {}
+        self._live: dict[Any, None] = {}
         self._sorted: set[Any] = set()
-        self._has_pinned = False
+        self._has_swapped = False
         self._turn = threading.RLock()
+        self._unused: list[object] = []
+        self._usual = reach.QUICK
+
+    def look(self, roots: Sequence[object]) -> Snapshot:
+        """What a call sees. Only of a large reach is it worth finding the part that is in use."""
+        # With this much to spare, a walk passes over nothing that a full one would open.
+        spare = 4 * reach.QUICK
+        seen = reach.with_contents(roots, self._usual + spare, self._unused)
+        if len(seen.objects) > self._usual:
+            self._unused = reach.Reach(roots).unused()
+            seen = reach.with_contents(roots, reach.FULL, self._unused)
+            self._usual = max(2 * len(seen.objects), reach.QUICK)
+        return seen
 
     def run(self, seen: Snapshot, roots: Sequence[object], rule: Callable[[], T]) -> T:
         if changed := seen.changes():
             self._sort_out(changed, roots)
-        while pins := [slot for slot in changed if reach.place(slot) not in self._live]:
-            with contextlib.suppress(_ClashError), pinned(pins, self._turn):
-                return self._run_pinned(seen, [*self._rules, *roots], rule, pins)
+        while earlier := [slot for slot in changed if reach.place(slot) not in self._live]:
+            with contextlib.suppress(_ClashError), reach.swapped(earlier, self._turn):
+                return self._run_swapped(seen, [*self._rules, *roots], rule, earlier)
             changed = seen.changes()
         result = rule()
         self._note(seen.changes())
@@ -48,27 +60,24 @@ class Hindsight:
         unnamed = set(map(reach.place, found.unnamed()))
         unused = set(map(id, found.snapshot.objects)) - set(map(id, found.in_use().objects))
         for slot in changed:
-            holder = slot[0].array if isinstance(slot[0], reach.Contents) else slot[0]
-            if id(holder) in unused or reach.place(slot) in unnamed:
+            if id(contents.subject_of(slot[0])) in unused or reach.place(slot) in unnamed:
                 self._note([slot])
 
-    def _run_pinned(
-        self, seen: Snapshot, roots: list[object], rule: Callable[[], T], pins: list[reach.Slot]
+    def _run_swapped(
+        self, seen: Snapshot, roots: list[object], rule: Callable[[], T], slots: list[reach.Slot]
     ) -> T:
         before = Snapshot(roots, reach.QUICK)
         # Only a sandbox undoes writes to arrays, but it costs too much for every run.
-        with contextlib.nullcontext() if self._has_pinned else Sandbox(None, True, roots):
+        with contextlib.nullcontext() if self._has_swapped else Sandbox(None, True, roots):
             result = rule()
             self._note(seen.changes())
-            if any(reach.place(slot) in self._live for slot in pins):
+            if any(reach.place(slot) in self._live for slot in slots):
                 reach.assign(before.changes())
                 raise _ClashError
-        self._has_pinned = True
+        self._has_swapped = True
         return result
 
     def _note(self, written: list[reach.Slot]) -> None:
-        # An array's slot is known by its stand-in, which must outlive the call to keep its `id`.
-        for slot in written:
-            self._live[reach.place(slot)] = isinstance(slot[0], reach.Contents) and slot[0]
+        self._live.update(dict.fromkeys(map(reach.place, written)))
         while len(self._live) > reach.QUICK:
             del self._live[next(iter(self._live))]

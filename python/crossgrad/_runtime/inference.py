@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from .. import _core
 from .._core import Body, Spec
 from .._protocol import Array, Mask, Target
-from . import footprint, hidden, late, reach
+from . import ambient, contents, footprint, hidden, reach
+from .audit import Audit
 from .footprint import Footprint
 from .late import Moment
 from .reach import Reach
 from .second_runs import Sandbox, has_huge_arrays, target_of
-from .spelling import STORE
+from .spelling import may_draw, may_write
 
 # A trace does without the value of a larger constant, which would have to be copied.
 _LARGEST_CONSTANT = 1 << 20
 _LARGEST_SETTING = 1 << 10
-# What the code of a body that cannot be run may spell if it draws, or writes in place.
-_MAY_DRAW = re.compile(
-    r"rand|dropout|sample|normal|uniform|bernoulli|multinomial|shuffle|rng", re.I
-)
-_MAY_WRITE = re.compile(r"[a-z]_$|^assign|^append$|^scatter|^fill$|^copyto$|^update$")
 
 
 class Findings(NamedTuple):
@@ -57,25 +52,27 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         given = body.constant(n, specs[n], device) if is_wanted else None
         return weights.get(n) if given is None else given
 
-    def find(large: Literal["lock", "copy"]) -> tuple[Sequence[Spec], Sandbox]:
+    def find(large: Literal["lock", "copy"]) -> tuple[Sequence[Spec], Sandbox, bool]:
+        """The results, the block that found them, and whether the body needed values."""
         given = [known(n) if n in weights or _is_small(s) else None for n, s in enumerate(specs)]
         with Sandbox(roots=body.roots, large=large) as box:
             if (traced := target._infer(body, specs, device, given, active)) is not None:
-                return traced, box
+                return traced, box, False
         inputs = [
             body.framework.sample(spec, device) if (array := known(n)) is None else array
             for n, spec in enumerate(specs)
         ]
         with Sandbox(roots=body.roots, large=large) as box:
-            return [_core.describe(y)[0] for y in target.run_trial(body, inputs, active)], box
+            outputs = target.run_trial(body, inputs, active)
+            return [_core.describe(output)[0] for output in outputs], box, True
 
     try:
         try:
-            results, box = find("lock")
+            results, box, reads_values = ambient.apart(find, "lock")
         except Exception:
             if not has_huge_arrays(body.roots):
                 raise
-            results, box = find("copy")
+            results, box, reads_values = ambient.apart(find, "copy")
     except Exception as error:
         hidden.explain(body, error)
         error.add_note(
@@ -85,26 +82,25 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         raise
     hidden.withhold_made_up(body, box.undone)
     found = _footprint(box, body.ordered)
-    if found.draws:
-        late.warn_of_seeding(body.name)
     only_read = (x for x in _arrays(box.reach) if _place(x) not in found.writes)
-    moment = Moment(body, box.reach.with_contents(only_read), box.undone)
+    audit = Audit(body, box.reach, found, reads_values) if results else None
+    moment = Moment(body, box.reach, only_read, box.undone, audit, found.draws)
     return Findings(results, found, moment)
 
 
 def declared(body: Body) -> Findings:
     """For a call whose result is declared, and whose body need not accept made-up data."""
     found = Reach(body.roots)
-    may_write = STORE in found.users_names or any(map(_MAY_WRITE.search, found.names))
-    places = _places(found)
+    writes, places = may_write(found.names, found.users_names), _places(found)
     guess = Footprint(
-        draws=any(map(_MAY_DRAW.search, found.names)) or _is_training(found),
+        draws=may_draw(found.names) or _is_training(found),
         reads=places,
-        writes=places if may_write else frozenset(),
-        writes_arrays=may_write and bool(found.snapshot.leaves),
+        writes=places if writes else frozenset(),
+        writes_arrays=writes and bool(found.snapshot.leaves),
         ordered=body.ordered,
     )
-    return Findings(None, guess, Moment(body, found.with_contents(_arrays(found)), []))
+    audit = Audit(body, found, guess, reads_values=False)
+    return Findings(None, guess, Moment(body, found, _arrays(found), [], audit, draws=False))
 
 
 def _is_small(spec: Spec) -> bool:
@@ -142,7 +138,8 @@ def _footprint(box: Sandbox, ordered: bool) -> Footprint:
     arrays = {_place(value) for value in box.restored if _core.framework_of(value)}
     arrays |= box.notes.written
     # A body that looks for a key which is not there yet reads the whole of its holder.
-    slots = {id(slot[0]) if slot[2] is reach.UNSET else reach.place(slot) for slot in box.undone}
+    slots = {reach.place(s)[0] if s[2] is reach.UNSET else reach.place(s) for s in box.undone}
+    arrays |= {reach.place(s) for s in box.undone if isinstance(s[0], contents.Contents)}
     draws = box.notes.draws or not all(map(_core.framework_of, box.restored))
     # An enclosing body that is being traced does all this too.
     for place in arrays:

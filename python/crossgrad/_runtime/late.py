@@ -1,6 +1,6 @@
 """Lets a traced call see what it would have seen eagerly, though it runs long after its trace.
 
-A slot that the traced program itself assigns is *pinned*: each run sees the value that its call
+A slot that the traced program itself assigns is *fixed*: each run sees the value that its call
 saw. Every other slot is live, and may change between steps.
 """
 
@@ -14,26 +14,22 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from .._core import Body, Snapshot
-from . import reach
-from .reach import Slot
-from .spelling import is_users, receivers
+from . import ambient, contents, frames, reach
+from .audit import Audit
+from .frames import note_tracer as note_tracer
+from .reach import Reach, Slot
+from .reach import Turn as Turn
 
-Turn: TypeAlias = contextlib.AbstractContextManager[object]
-"""Pinned values stand in the user's own objects, so the calls of one program take turns."""
+pinned = reach.swapped
 
-_MARK_BUDGET = 1 << 15
-# A switch that finds its flags already set changes nothing that a comparison could see.
-_SWITCHES = frozenset(("train", "eval"))
-_SEEDS = frozenset(("seed", "manual_seed", "set_seed"))
 _MODE_FLAGS = ("training", "deterministic", "use_running_average")
 
 _callees: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _settled: weakref.WeakValueDictionary[int, Moment] = weakref.WeakValueDictionary()
-_tracers: list[str] = []
 _settling = threading.RLock()
 
 
@@ -41,6 +37,7 @@ class _Trace(threading.local):
     def __init__(self) -> None:
         self.depth = self.traced = 0
         self.mark: Snapshot | None = None
+        self.outside: dict[str, ambient.Blocks] = {}
         self.calls: list[weakref.ref[Moment]] = []
 
 
@@ -62,77 +59,118 @@ def calls_traced() -> int:
     return _trace.traced
 
 
-def note_tracer(name: str) -> None:
-    """Names the function in which a source's compiler runs the code that it traces."""
-    _tracers.append(name)
-
-
 def trace_begins() -> None:
     # Not every trace is announced, so only the stack tells whether this one is the outermost.
-    is_outermost = not _trace.depth and not _traces_around(sys._getframe(), True)
+    is_outermost = not _trace.depth and not frames.traces(is_beginning=True)
     _trace.depth += 1
     if is_outermost:
         _settle(_trace.calls, None)
         roots = [*_alive(_callees), *(holder for m in _alive(_settled) for holder in m.holders)]
-        _trace.mark = Snapshot(roots, _MARK_BUDGET)
+        _trace.mark = Snapshot(roots, reach.WIDE)
+        if containers := contents.of_containers(_trace.mark.leaves):
+            _trace.mark = Snapshot(roots, reach.WIDE, containers)
+        _trace.outside = ambient.read_all()
 
 
 def trace_ends() -> None:
     _trace.depth = max(_trace.depth - 1, 0)
     if not _trace.depth and _trace.mark is not None:
-        mark, _trace.mark = _trace.mark, None
+        mark, _trace.mark, _trace.outside = _trace.mark, None, {}
         _settle(_trace.calls, mark)
 
 
 class Moment:
-    """The slots in one traced call's reach, as that call found them."""
+    """The slots in one traced call's reach, as that call found them.
 
-    def __init__(self, body: Body, snapshot: Snapshot, written: Sequence[Slot]) -> None:
+    `arrays` are those whose memory counts as a value, and `written` is what the trial assigned.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        found: Reach,
+        arrays: Iterable[Any],
+        written: Sequence[Slot],
+        audit: Audit | None,
+        draws: bool,
+    ) -> None:
+        code, snapshot = frames.TracedCode(), found.with_contents(arrays)
+        self._name, self._is_nested, self._audit = body.name, code.depth > 1, audit
+        self._ambient = ambient.Ambient(body, snapshot, _trace.outside)
+        self._snapshot: Snapshot | None = snapshot
         # What the body itself assigns is its state, and runs on from call to call.
         self._state = set(map(reach.place, written))
-        self._snapshot: Snapshot | None = snapshot
-        self._pins: list[Slot] = []
+        self._assigned = [] if _trace.mark is None else _trace.mark.changes()
+        self._stored = _stored(code, snapshot)
+        self._defaults = _defaults(code, found, self._assigned, self._stored)
+        self._arguments = [(path, id(value)) for path, value, _ in body.statics]
         self._turn: Turn = contextlib.nullcontext()
+        self._fixed: list[Slot] = []
+        self._restarts: list[Slot] = []
         self._seen: dict[Any, Slot] = {}
         self._overridden: dict[Any, tuple[Slot, Any]] = {}
+        self._doubts: dict[Any, Slot] = {}
         self.holders: list[Any] = []
-        self._assigned = [] if _trace.mark is None else _trace.mark.changes()
-        for slot in (s for s in self._assigned if reach.place(s) in self._state):
-            warnings.warn(
-                f"{body.name} changes {slot[1] or 'a list'!r}, and so does the compiled function "
-                "before it, but only while it is traced. Make that change in a wrapped function, "
-                "or outside the step.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        self._switched = _switched(snapshot)
-        self._name, self._is_nested = body.name, _traces_around(sys._getframe()) > 1
-        self._arguments = [(path, id(value)) for path, value, _ in body.statics]
-        self._restarts: list[Slot] = []
         self._peers = _trace.calls
         _trace.traced += 1
         self._peers.append(weakref.ref(self))
 
+        # What a trial leaves behind, such as a built layer, is no doing of the traced code's.
+        undone = {reach.place(slot) for slot in written if reach.holds(*slot)}
+        for slot in self._assigned:
+            if reach.place(slot) in undone and not self._defaults.get(reach.place(slot)):
+                self._warn(
+                    f"changes {reach.label(slot)}, and so does the compiled function before "
+                    "it, but only while it is traced. Make that change in a wrapped function, or "
+                    "outside the step."
+                )
+        if draws and code.called("seed", "manual_seed", "set_seed"):
+            self._warn(
+                "draws random numbers, and the compiled function sets a seed before it. That "
+                "happens only while it is traced. Set the seed inside the body, or between steps."
+            )
+
     def scope(self, is_run: bool) -> contextlib.AbstractContextManager[object] | None:
-        """The block in which a run or a derivative sees its pinned values, if it has any."""
+        """The block for a run or a derivative, if it needs one."""
         if self._snapshot is not None:
-            if self._peers is _trace.calls and _trace.depth:
+            if self._peers is _trace.calls and (_trace.depth or frames.is_tracing()):
                 return None
             # The compiler did not say when its trace ended, but it must have by now.
             _settle(self._peers, None)
-        if is_run and self._restarts:
-            reach.assign(self._restarts)
-        pins = self._pins
-        for place, (slot, left) in list(self._overridden.items()):
-            if reach.get(*slot[:2]) is left:
-                pins = [*pins, slot]
-            else:
-                self._overridden.pop(place, None)
-        return pinned(pins, self._turn) if pins else None
+        context, watch = self._ambient.context(), None
+        if is_run:
+            self._ambient.check_settings()
+            watch = self._audit and self._audit.watch()
+        if context or watch or self._fixed or self._overridden or self._restarts:
+            return self._block(is_run, context, watch)
+        return None
 
-    def _pin(self, assigned: dict[Any, Slot], state: set[Any], turn: Turn) -> None:
+    @contextlib.contextmanager
+    def _block(self, is_run: bool, context: Any, watch: Any) -> Iterator[None]:
+        idle = contextlib.nullcontext()
+        with context or idle:
+            reach.assign(self._restarts if is_run else ())
+            slots = [*self._fixed]
+            for place, (slot, left) in list(self._overridden.items()):
+                if reach.get(*slot[:2]) is left:
+                    slots.append(slot)
+                else:
+                    self._overridden.pop(place, None)
+            for place, slot in list(self._doubts.items()):
+                if not _is_option(now := reach.get(*slot[:2])) or now != slot[2]:
+                    self._doubts.pop(place, None)
+                    self._warn(
+                        f"keeps the value that the compiled function gave to {reach.label(slot)}, "
+                        "which has changed since. If that was a default, set it before the step."
+                    )
+            with reach.swapped(slots, self._turn) if slots else idle, watch or idle:
+                yield
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"{self._name} {message}", RuntimeWarning, stacklevel=1)
+
+    def _fix(self, assigned: dict[Any, Slot], defaults: dict[Any, bool], state: set[Any]) -> None:
         assert self._snapshot is not None
-        self._turn = turn
         seen = {reach.place(slot): slot for slot in self._snapshot.slots()}
         whole = {id(x) for x in self._snapshot.objects}
         for place, (holder, key, _) in assigned.items():
@@ -141,24 +179,28 @@ class Moment:
         for place, slot in seen.items():
             if place in state:
                 continue
-            if place in assigned or (id(slot[0]) in self._switched and slot[1] in _MODE_FLAGS):
-                self._pins.append(slot)
+            if place in self._stored or (place in assigned and not defaults.get(place)):
+                self._fixed.append(slot)
+                if place in defaults and place not in self._stored:
+                    self._doubts[place] = slot
             elif _is_option(slot[2]):
                 self._seen[place] = slot
-        self.holders = list({id(s[0]): s[0] for s in self._seen.values() if _is_local(s)}.values())
+        local = (s[0] for s in (*self._seen.values(), *self._doubts.values()) if _is_local(s))
+        self.holders = list({id(x): x for x in map(contents.subject_of, local)}.values())
         self._snapshot, self._assigned = None, []
 
     def _restart(self, path: str, argument: object, state: set[Any]) -> None:
         """Has each step find an argument that the traced program makes as it was made."""
-        holders = {id(x): x for x in Snapshot([argument], reach.QUICK).objects}
+        found = Snapshot([argument], reach.QUICK)
+        inside = *found.objects, *(x for x, _ in contents.of_containers(found.leaves))
+        holders = {id(contents.subject_of(x)): x for x in inside}
         places = ((holders[address], key) for address, key in state if address in holders)
         changed = [(holder, key, reach.get(holder, key)) for holder, key in places]
         if changed and self._is_nested:
-            warnings.warn(
-                f"{self._name}: the body changes {path}, which the compiled function makes. From "
-                "inside a loop or an inner compiled function, those changes last from step to "
-                "step. Pass and return what changes as arrays.",
-                stacklevel=1,
+            self._warn(
+                f"changes {path}, which the compiled function makes. From inside a loop or an "
+                "inner compiled function, those changes last from step to step. Pass and return "
+                "what changes as arrays."
             )
         else:
             self._restarts += changed
@@ -166,8 +208,56 @@ class Moment:
     def _override(self, changed: Sequence[Slot]) -> None:
         """What another trace has left behind is no change between steps."""
         for holder, key, _ in changed:
-            if (slot := self._seen.get((id(holder), key))) is not None:
-                self._overridden[id(holder), key] = slot, reach.get(holder, key)
+            place, left = reach.place((holder, key, None)), reach.get(holder, key)
+            if place in self._seen:
+                self._overridden[place] = self._seen[place], left
+            if place in self._doubts:
+                self._doubts[place] = holder, key, left
+
+
+def _stored(code: frames.TracedCode, snapshot: Snapshot) -> set[Any]:
+    """The places that the traced code is seen to assign, though perhaps what they held."""
+    models = code.called("train", "eval")
+    if not models and not code.stores:
+        return set()
+    # An unknown receiver may be any model.
+    is_known = all(model is not None for model in models)
+    switched = set(map(id, (Snapshot(models, reach.FULL) if is_known else snapshot).objects))
+    variables = _variables(snapshot)
+    return {
+        reach.place((holder, key, value))
+        for holder, key, value in snapshot.slots()
+        if (id(holder) in switched and key in _MODE_FLAGS)
+        or (id(holder), key) in code.stores
+        or (id(holder) in variables and (id(value), variables[id(holder)]) in code.stores)
+    }
+
+
+def _defaults(
+    code: frames.TracedCode, found: Reach, assigned: list[Slot], stored: set[Any]
+) -> dict[Any, bool]:
+    """The options that were unset before the trace, and whether it is seen to test for that."""
+    unset = {reach.place(s): s for s in assigned if s[2] is None or s[2] is reach.UNSET}
+    if not unset.keys() - stored:
+        return {}
+    variables, unnamed = _variables(found.snapshot), set(map(reach.place, found.unnamed()))
+    return {
+        place: is_default
+        for place, (holder, key, _) in unset.items()
+        if place not in stored and place not in unnamed
+        if (is_default := code.sets_default(variables.get(id(holder), key)))
+        or _is_option(reach.get(holder, key))
+    }
+
+
+def _variables(snapshot: Snapshot) -> dict[int, str]:
+    """The names of the closures' cells, by `id`."""
+    return {
+        id(cell): name
+        for function in snapshot.objects
+        if type(function) is types.FunctionType
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
+    }
 
 
 def _is_option(value: object) -> bool:
@@ -180,16 +270,20 @@ def _is_local(slot: Slot) -> bool:
 
 
 def _settle(calls: list[weakref.ref[Moment]], mark: Snapshot | None) -> None:
-    """Pins what has changed since the trace began, or since one of its calls."""
+    """Fixes what has changed since the trace began, or since one of its calls."""
     with _settling:
         moments = [m for call in calls if (m := call()) is not None and m._snapshot is not None]
         calls.clear()
         left = [] if mark is None else mark.changes()
         assigned = {reach.place(slot): slot for slot in left}
+        defaults = {place: flag for m in moments for place, flag in m._defaults.items()}
         for moment in moments:
             assert moment._snapshot is not None
-            changed = *moment._assigned, *moment._snapshot.changes()
-            assigned.update((reach.place(slot), slot) for slot in changed)
+            assigned.update((reach.place(slot), slot) for slot in moment._assigned)
+            for slot in moment._snapshot.changes():
+                assigned[reach.place(slot)] = slot
+                if reach.place(slot) in defaults:
+                    del defaults[reach.place(slot)]
         for earlier in _alive(_settled) if left else ():
             earlier._override(left)
         state, turn = set().union(*(m._state for m in moments)), threading.RLock()
@@ -199,7 +293,8 @@ def _settle(calls: list[weakref.ref[Moment]], mark: Snapshot | None) -> None:
                 if address in made:
                     moment._restart(path, made.pop(address), state)
         for moment in moments:
-            moment._pin(assigned, state, turn)
+            moment._turn = turn
+            moment._fix(assigned, defaults, state)
             _settled[id(moment)] = moment
 
 
@@ -212,60 +307,8 @@ def _made_by_trace(moments: Sequence[Moment]) -> dict[int, Any]:
         ours.update(
             filter(found.__contains__, map(id, gc.get_referents(snapshot, snapshot.objects)))
         )
+    ours.update(id(root) for m in moments if m._audit for root in m._audit.roots)
     # The trials' tracebacks refer to them too.
     gc.collect(1)
     # Here `found` refers to each, and so does the argument of `getrefcount`.
     return {key: found[key] for key in found if sys.getrefcount(found[key]) - 2 == ours[key]}
-
-
-def _traces_around(frame: types.FrameType | None, is_inside: bool = False) -> int:
-    """How many traces enclose the user's code in this frame."""
-    count = 0
-    while frame is not None:
-        if is_users(frame.f_globals):
-            is_inside = True
-        elif is_inside and frame.f_code.co_name.startswith(tuple(_tracers)):
-            count, is_inside = count + 1, False
-        frame = frame.f_back
-    return count
-
-
-def warn_of_seeding(name: str) -> None:
-    if _receivers(_SEEDS, sys._getframe()):
-        warnings.warn(
-            f"{name} draws random numbers, and the compiled function sets a seed before it. That "
-            "happens only while it is traced. Set the seed inside the body, or outside the step.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-
-
-def _receivers(methods: frozenset[str], frame: types.FrameType | None) -> list[object]:
-    """The objects on which the traced code that leads to this call has called these methods."""
-    found: list[object] = []
-    while frame is not None:
-        if is_users(frame.f_globals):
-            found += receivers(methods, frame)
-        elif found and frame.f_code.co_name.startswith(tuple(_tracers)):
-            return found
-        frame = frame.f_back
-    return []
-
-
-def _switched(snapshot: Snapshot) -> set[int]:
-    """The `id`s of the holders whose mode the traced code has set. Any, for an unknown receiver."""
-    models = _receivers(_SWITCHES, sys._getframe())
-    is_known = all(model is not None for model in models)
-    return set(map(id, (Snapshot(models, reach.FULL) if is_known else snapshot).objects))
-
-
-@contextlib.contextmanager
-def pinned(slots: Sequence[Slot], turn: Turn) -> Iterator[None]:
-    """A block in which the slots hold these values. What the block assigns to them stays."""
-    with turn:
-        live = reach.assign(slots)
-        given = [reach.get(holder, key) for holder, key, _ in live]
-        try:
-            yield
-        finally:
-            reach.assign(s for s, value in zip(live, given) if reach.holds(s[0], s[1], value))

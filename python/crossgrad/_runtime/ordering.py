@@ -37,6 +37,11 @@ def is_ordered(footprint: Footprint) -> bool:
     return footprint.has_effects or id(footprint) in _disturbed
 
 
+def is_taken_for_pure(footprint: Footprint) -> bool:
+    """Whether a compiler that needs to be told of effects has been told of none."""
+    return not footprint.has_effects and (id(footprint) in _readers or id(footprint) in _disturbed)
+
+
 def can_be_repeated(footprint: Footprint) -> bool:
     """Whether a ticket holds all the state that a run starts from. It holds no arrays."""
     if footprint.ordered or footprint.writes_arrays:

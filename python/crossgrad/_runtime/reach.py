@@ -9,20 +9,21 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dis
 import functools
 import inspect
 import itertools
+import math
 import operator
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from .. import _core
 from .._core import Body, Snapshot
-from . import registry
+from . import contents, registry
 from .spelling import (
     PACKAGE,
     global_names,
@@ -39,15 +40,17 @@ UNSET: Any = object()
 Slot: TypeAlias = tuple[Any, Any, Any]
 """A holder, a key and a value. The key `None` stands for all of a list, as a tuple."""
 
+Turn: TypeAlias = contextlib.AbstractContextManager[object]
+"""A lock. Swapped values stand in the user's own objects, so those who swap them take turns."""
+
 FUNCTION = types.FunctionType
 _type: Callable[[object], Any] = type
 """To mypy, a class is not hashable."""
 
-QUICK, FULL = 4096, 1 << 20
-"""How many values a walk looks at: on every call, and where the body is traced or run again."""
+QUICK, WIDE, FULL = 1 << 12, 1 << 15, 1 << 20
+"""How many values a walk looks at: on every call, now and then, and where the body is traced."""
 
-_LARGEST_OPTION, _LARGEST_ARGUMENT = 1 << 12, 1 << 20
-"""The bytes of an array that counts as a value: anywhere in reach, and as an argument itself."""
+_MANY_LEAVES = 1 << 10
 _RECORDS = (
     types.SimpleNamespace,
     argparse.Namespace,
@@ -149,34 +152,42 @@ class Reach:
         snapshot: The objects, as they are now.
         names: Every name in the code that they may run, outside the frameworks.
         users_names: Those in code that is not part of an installed package.
+        codes: That code itself.
     """
 
-    def __init__(self, roots: Iterable[object]) -> None:
-        self.names = set(_ENTRY_POINTS)
+    def __init__(self, roots: Iterable[object], names: Iterable[str] = ()) -> None:
+        self.names = {*_ENTRY_POINTS, *names}
         self.users_names: set[str] = set()
+        self.codes: list[types.CodeType] = []
+        self._containers: dict[int, contents.Namespace] = {}
         self._roots = {id(root): root for root in roots}
         self._followed: set[int] = set()
         self._owners: list[tuple[Any, bool]] = []
         size = None
-        while size != (size := (len(self._roots), self._namespaces())):
+        while size != (size := (len(self._roots), self._namespaces(), len(self._containers))):
             self.snapshot = Snapshot(list(self._roots.values()), FULL, self._held(size[1]))
             objects = self.snapshot.objects
             self._follow([*filter(_is_code, objects), *set(map(type, objects))])
+            for found in contents.of_containers(self.snapshot.leaves, math.inf):
+                self._containers.setdefault(id(contents.subject_of(found[0])), found)
 
     def with_contents(self, arrays: Iterable[Any]) -> Snapshot:
         """Another snapshot, which has the memory of the small ones among `arrays` as slots."""
-        namespaces = [*self._held(self._namespaces()), *Contents.among(arrays)]
+        namespaces = [*self._held(self._namespaces()), *contents.of_arrays(arrays)]
         return Snapshot(list(self._roots.values()), FULL, namespaces)
 
     def in_use(self) -> Snapshot:
         """Another snapshot, without what only the unnamed attributes lead to."""
+        roots, namespaces = list(self._roots.values()), self._held(self._namespaces())
+        return Snapshot(roots, FULL, namespaces, shut) if (shut := self.unused()) else self.snapshot
+
+    def unused(self) -> list[object]:
+        """The values that unnamed attributes hold, and no others."""
         shut = {id(value): value for _, _, value in self.unnamed()}
         for _, key, value in self.snapshot.slots() if shut else ():
             if key in self.names or key == "cell_contents":
                 shut.pop(id(value), None)
-        roots, namespaces = list(self._roots.values()), self._held(self._namespaces())
-        hidden = [value for address, value in shut.items() if address not in self._roots]
-        return Snapshot(roots, FULL, namespaces, hidden) if hidden else self.snapshot
+        return [value for address, value in shut.items() if address not in self._roots]
 
     def unnamed(self) -> Iterator[Slot]:
         """The attributes of the user's own objects that no code in reach spells."""
@@ -195,7 +206,8 @@ class Reach:
 
     def _held(self, namespaces: list[tuple[int, list[str] | None]]) -> list[tuple[Any, Any]]:
         owners = [(self._owners[n][0], names) for n, names in namespaces]
-        return [(owner if names is None else vars(owner), names) for owner, names in owners]
+        held = [(owner if names is None else vars(owner), names) for owner, names in owners]
+        return [*held, *self._containers.values()]
 
     def _follow(self, pending: list[Any]) -> None:
         """Follows code, and of classes and modules the members that some code names."""
@@ -219,7 +231,9 @@ class Reach:
             inner = [vars(code).get("__wrapped__")]
             if not is_machinery(code.__globals__):
                 self.names |= (names := names_in(code.__code__))
-                self.users_names |= names if is_users(code.__globals__) else set()
+                if is_users(code.__globals__):
+                    self.users_names |= names
+                    self.codes.append(code.__code__)
                 inner += map(code.__globals__.get, names)
             return list(filter(_is_code, inner))
         is_class = isinstance(code, type)
@@ -227,42 +241,6 @@ class Reach:
         if not is_machinery(home):
             self._owners.append((code, is_users(home)))
         return list(code.__bases__) if is_class else []
-
-
-class Contents:
-    """Makes the memory of a small array a slot."""
-
-    __slots__ = ("__weakref__", "array")
-    _of: ClassVar[weakref.WeakValueDictionary[int, Contents]] = weakref.WeakValueDictionary()
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    @property
-    def value(self) -> bytes | None:
-        return _core.read_bytes(self.array)
-
-    @value.setter
-    def value(self, contents: bytes | None) -> None:
-        if contents is not None:
-            _core.write_bytes(self.array, contents)
-
-    @classmethod
-    def among(
-        cls, leaves: Iterable[Any], largest: int = _LARGEST_OPTION
-    ) -> list[tuple[object, list[str]]]:
-        """Namespaces for a snapshot of the leaves that could be options, and edited in place."""
-        chosen = (
-            x for x in leaves if (own := _core.framework_of(x)) and _is_option(own, x, largest)
-        )
-        return [(cls._of.setdefault(id(array), cls(array)), ["value"]) for array in chosen]
-
-
-def _is_option(owner: _core.Framework, array: Any, largest: int) -> bool:
-    if not owner.mutable or owner.adapter.target.is_trainable(array):
-        return False
-    is_dense = str(getattr(array, "layout", "strided")).endswith("strided")
-    return is_dense and 0 < getattr(array, "nbytes", 0) <= largest and str(array.device) == "cpu"
 
 
 class Versions:
@@ -292,12 +270,16 @@ def _is_opened(cls: type) -> bool:
     return opening_of_type(cls).form not in ("leaf", "class", "inert")
 
 
-def with_contents(roots: Sequence[object], budget: int) -> Snapshot:
-    """A snapshot that has the memory of small arrays among its slots."""
-    snapshot = Snapshot(roots, budget)
-    contents = Contents.among(snapshot.leaves) + Contents.among(roots, _LARGEST_ARGUMENT)
-    contents = list({id(entry[0]): entry for entry in contents}.values())
-    return Snapshot(roots, budget, contents) if contents else snapshot
+def with_contents(roots: Sequence[object], budget: int, shut: Sequence[object] = ()) -> Snapshot:
+    """A snapshot that has the contents of context variables and small arrays among its slots."""
+    snapshot = Snapshot(roots, budget, [], shut)
+    # So many arrays are a data set, of which only the nearest could be options.
+    is_crowded = budget > QUICK and len(snapshot.leaves) > _MANY_LEAVES
+    leaves = Snapshot(roots, QUICK).leaves if is_crowded else snapshot.leaves
+    found = contents.of_arrays(leaves) + contents.of_arrays(roots, contents.LARGEST_ARGUMENT)
+    found += contents.of_containers(snapshot.leaves)
+    found = list({id(contents.subject_of(entry[0])): entry for entry in found}.values())
+    return Snapshot(roots, budget, found, shut) if found else snapshot
 
 
 def spells(body: Body, names: frozenset[str]) -> bool:
@@ -365,8 +347,28 @@ def assign(slots: Iterable[Slot]) -> list[Slot]:
     return before[::-1]
 
 
+@contextlib.contextmanager
+def swapped(slots: Sequence[Slot], turn: Turn) -> Iterator[None]:
+    """A block in which the slots hold these values. What the block assigns to them stays."""
+    with turn:
+        live = assign(slots)
+        given = [get(holder, key) for holder, key, _ in live]
+        try:
+            yield
+        finally:
+            assign(slot for slot, value in zip(live, given) if holds(slot[0], slot[1], value))
+
+
 def place(slot: Slot) -> tuple[int, Any]:
-    return id(slot[0]), slot[1]
+    return id(contents.subject_of(slot[0])), slot[1]
+
+
+def label(slot: Slot) -> str:
+    """For a message."""
+    holder, key, _ = slot
+    if isinstance(holder, contents.Contents):
+        return "an array or a variable"
+    return "a list" if key is None else "a variable" if key == "cell_contents" else repr(key)
 
 
 def holds(holder: Any, key: Any, value: Any) -> bool:
@@ -374,3 +376,12 @@ def holds(holder: Any, key: Any, value: Any) -> bool:
     if key is None and not isinstance(holder, dict):
         return len(now) == len(value) and all(map(operator.is_, now, value))
     return now is value or (type(now) is bytes and now == value)
+
+
+def is_bookkeeping(slot: Slot) -> bool:
+    """An import, or what Python notes on classes and functions, such as `__slotnames__`."""
+    holder, key, _ = slot
+    is_special = isinstance(key, str) and key.startswith("__") and key.endswith("__")
+    # A weak reference's callback expects to find its entry.
+    is_watched = type(now := get(holder, key)) is weakref.ref and now.__callback__ is not None
+    return (is_special and key != "__class__") or holder is sys.modules or is_watched

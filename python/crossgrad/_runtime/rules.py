@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 from .. import _core
 from .._core import Body, Tree
 from .._protocol import Adapter, Array, Derivatives, Linearization, Mask, Target
-from . import reach
 from .hindsight import Hindsight
 
 Rule: TypeAlias = Callable[[tuple[Any, ...], Any, Any], Any]
@@ -58,7 +57,7 @@ class _RuleRun(Linearization):
         self.inputs = inputs
         self.outputs = outputs
         self.differentiable = [True] * len(outputs)
-        self.seen = reach.with_contents(body.roots, reach.QUICK)
+        self.seen = target.hindsight.look(body.roots)
 
     def vjp(self, cotangents: Derivatives, wrt: Mask) -> Derivatives:
         rule = functools.partial(self._row_vjp, self._rule("vjp"), wrt)

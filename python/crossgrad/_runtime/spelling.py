@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import dis
 import functools
-import inspect
-import itertools
 import re
 import site
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from . import registry
 
 PACKAGE = __name__.partition(".")[0]
-STORE = "="
-"""Is among the names of code that assigns to an item, an attribute or a global."""
+BRANCH, _STORE = "?", "="
+"""Among the names of code that has a branch, and that assigns an item, attribute or global."""
 
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _ITEM_STORES = frozenset(dis.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE"))
@@ -29,6 +27,10 @@ _UPDATES = frozenset(
 )
 _WRITER = re.compile(r"[a-z]\w*_|__setitem__|out|inplace|fill|sort|put|copyto|at")
 _STORES = _ITEM_STORES | {dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]}
+_BRANCHES = frozenset(code for name, code in dis.opmap.items() if "JUMP" in name and "IF" in name)
+_DRAWS = re.compile(r"rand|dropout|sample|normal|uniform|bernoulli|multinomial|shuffle|rng", re.I)
+_WRITES = re.compile(r"[a-z]_$|^assign|^append$|^scatter|^fill$|^copyto$|^update$")
+_TESTS = re.compile(r"CONTAINS_OP|IS_OP|.*_NONE|(NULL.* )?(get|getattr|hasattr|setdefault|not_)\b")
 
 
 def is_machinery(namespace: dict[str, Any]) -> bool:
@@ -64,9 +66,20 @@ def names_in(code: types.CodeType) -> frozenset[str]:
         found.update(part.co_names, keywords)
     if any(map(_WRITER.fullmatch, found)) or any(map(_assigns_in_place, with_nested(code))):
         found.update([f"{name}=" for name in found])
-    if any(step in _STORES for part in with_nested(code) for step in part.co_code[::2]):
-        found.add(STORE)
+    steps = {step for part in with_nested(code) for step in part.co_code[::2]}
+    if not steps.isdisjoint(_STORES) or (code.co_freevars and dis.opmap["STORE_DEREF"] in steps):
+        found.add(_STORE)
+    if not steps.isdisjoint(_BRANCHES):
+        found.add(BRANCH)
     return frozenset(found)
+
+
+def may_draw(names: Iterable[str]) -> bool:
+    return any(map(_DRAWS.search, names))
+
+
+def may_write(names: Iterable[str], users_names: Iterable[str]) -> bool:
+    return _STORE in users_names or any(map(_WRITES.search, names))
 
 
 def _assigns_in_place(code: types.CodeType) -> bool:
@@ -87,30 +100,34 @@ def of_operators(cls: Any) -> frozenset[str] | None:
     )
 
 
-def receivers(methods: frozenset[str], frame: types.FrameType) -> list[object]:
-    """The objects on which a frame has called these methods. `None` is one that is not known."""
-    if methods.isdisjoint(frame.f_code.co_names):
-        return []
-    steps = [s for s in dis.get_instructions(frame.f_code) if s.opname != "EXTENDED_ARG"]
-    rebound = {s.argval for last, s in itertools.pairwise(steps) if last.opname == "FOR_ITER"}
-    scope = {**frame.f_globals, **frame.f_locals}
-    found, value = [], None
-    for step in (step for step in steps if step.offset < frame.f_lasti):
-        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")):
-            name = step.argval[-1] if isinstance(step.argval, tuple) else step.argval
-            value = None if name in rebound else scope.get(name)
-        elif step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-            value = None
-        elif step.argval in methods and _is_called(step, value):
-            found.append(value)
-        else:
-            children = inspect.getattr_static(value, "_modules", None)
-            child = children.get(step.argval) if isinstance(children, dict) else None
-            value = inspect.getattr_static(value, step.argval, child)
-            value = None if isinstance(value, property) else value
-    return found
+@functools.lru_cache(maxsize=256)
+def steps_of(code: types.CodeType) -> list[dis.Instruction]:
+    """Without the `ag__.ld(...)` that AutoGraph puts around each variable."""
+    steps: list[dis.Instruction] = []
+    for step in dis.get_instructions(code):
+        if step.opname == "CALL" and [s.argval for s in steps[-3:-1]] == ["ag__", "ld"]:
+            del steps[-3:-1]
+        elif step.opname not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL"):
+            steps.append(step)
+    return steps
 
 
-def _is_called(step: dis.Instruction, receiver: object) -> bool:
-    is_method = step.opname == "LOAD_METHOD" or "self" in step.argrepr
-    return is_method or isinstance(receiver, types.ModuleType)
+@functools.lru_cache(maxsize=256)
+def defaults_in(code: types.CodeType) -> frozenset[object]:
+    """The names that some code asks to be unset, and also assigns."""
+    tested, stored = set(), set()
+    for steps in map(steps_of, with_nested(code)):
+        for n, step in enumerate(steps[:-1]):
+            following, near = steps[n + 1].opname, steps[max(n - 3, 0) : n + 4]
+            if type(step.argval) is not str:
+                continue
+            if step.opname.startswith("STORE") or following == "STORE_SUBSCR":
+                stored.add(step.argval)
+            elif any(s.argval == "setdefault" for s in near[:3]):
+                stored.add(step.argval)
+                tested.add(step.argval)
+            elif following.startswith(("POP_JUMP", "JUMP_IF", "TO_BOOL", "COPY")) or any(
+                _TESTS.match(s.opname) or _TESTS.match(s.argrepr) for s in near
+            ):
+                tested.add(step.argval)
+    return frozenset(tested & stored)

@@ -17,7 +17,8 @@ if EagerTensor is None:
     with tf.init_scope():
         EagerTensor = type(tf.constant(0))
 
-trace_function = probe(
+# Nothing public tells when a trace begins, and so what the traced function assigns.
+trace_function = essential(
     "tensorflow.python.framework", "func_graph.func_graph_from_py_func", expect.traces_functions
 )
 nothing_records = probe(_BINDINGS, "TFE_Py_TapeSetIsEmpty", expect.sees_tapes)

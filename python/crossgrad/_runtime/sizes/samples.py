@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..._core import Op, Spec
+from ..ambient import apart
 from .expression import Dimension, Sizes, Symbolic, Type, evaluate
 
 MAX_ELEMENTS = 1 << 24
@@ -44,7 +45,8 @@ class Samples:
             return None
         try:
             with op.trial() as body:
-                shapes = body.target._infer_symbolic(body, Symbolic(self.inputs, self.base, device))
+                inputs = Symbolic(self.inputs, self.base, device)
+                shapes = apart(body.target._infer_symbolic, body, inputs)
             for shape, spec in zip(shapes or (), self.first, strict=True):
                 for size, known in zip(shape, spec.shape, strict=True):
                     if evaluate(size, self.base) not in (None, known):

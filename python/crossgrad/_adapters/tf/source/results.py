@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ...._protocol import Array
 from ...._runtime.sizes.static import OpenCall
+from . import traces
 from .folding import while_compiling
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Result:
 
 def infer_results(op: Op, inputs: Sequence[Array]) -> list[Result]:
     """The results of a call. A dimension is static unless it changes with an unknown one."""
+    traces.warn_if_deaf(op.name)
     for tensor, path in zip(inputs, op.paths()):
         if tensor.shape.rank is None:
             raise ValueError(

@@ -1,20 +1,21 @@
 """Tells the runtime when `tf.function` begins and ends a trace.
 
-TF has no callback for the beginning, so the one function that traces is wrapped.
+TF has no callback for the beginning, so the one function that traces is patched.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from typing import Any
 
-from ...._runtime import late
+from ...._runtime import frames, late
 from .. import private
 
 
 def listen() -> None:
-    late.note_tracer("func_graph_from_py_func")
+    frames.note_tracer("func_graph_from_py_func")
     trace = private.trace_function
     if trace is None:
         return
@@ -28,3 +29,13 @@ def listen() -> None:
             late.trace_ends()
 
     setattr(sys.modules[trace.__module__], trace.__name__, announced)
+
+
+def warn_if_deaf(name: str) -> None:
+    if private.trace_function is None:
+        warnings.warn(
+            f"{name}: this release of TensorFlow does not tell when a trace begins, so the call "
+            "may miss options that the traced function sets. Pass them as arguments.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -15,7 +15,7 @@ from ...._runtime.second_runs import restorer
 from ...._runtime.sizes.expression import Dimension, Symbolic
 from ...._runtime.views import base_watcher
 from .. import private
-from . import inference, journal, symbolic
+from . import autocast, inference, journal, symbolic
 from .modes import is_recording, recording, takes_gradients
 from .run import TorchRun
 
@@ -24,7 +24,6 @@ _UNCOUNTED_WRITERS = frozenset(
     {"batch_norm", "instance_norm", "JITFunction"}
     | {f"{alias}=" for alias in ("data", "numpy", "untyped_storage", "asarray", "from_dlpack")}
 )
-_NO_AUTOCAST = (False, False)
 _may_be_wrapped = private.transforms_active or (lambda: True)
 _unwrapped = torch.func.debug_unwrap
 with torch.inference_mode(False):
@@ -98,15 +97,10 @@ class TorchTarget(Target):
     def memory_id(self, array: Array) -> Hashable:
         return journal.place(array)
 
-    def settings(self) -> object:
-        if private.any_autocast is not None and not private.any_autocast():
-            return _NO_AUTOCAST
-        # Each entry is `False`, or the dtype that autocast uses.
-        cpu, cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        return cpu and torch.get_autocast_dtype("cpu"), cuda and torch.get_autocast_dtype("cuda")
+    settings = staticmethod(autocast.settings)
 
     def ambient_settings(self) -> object:
-        return None if (settings := self.settings()) == _NO_AUTOCAST else settings
+        return None if (settings := autocast.settings()) == autocast.OFF else settings
 
     @contextlib.contextmanager
     def under(self, settings: Any) -> Iterator[None]:

@@ -132,7 +132,9 @@ class TorchRun(Linearization):
         if self._slope is None and _custom_functions(self._kinds()):
             # torch takes a backward that it cannot differentiate for a constant, in silence.
             with recording():
-                tangents = [_probe(x).detach() if x.requires_grad else None for x in self.primals]
+                tangents = [
+                    _uneven_seed(x).detach() if x.requires_grad else None for x in self.primals
+                ]
                 self._transpose(self.outputs, self.primals, tangents, False, True)
         return _Calculus(self)
 
@@ -195,11 +197,11 @@ class TorchRun(Linearization):
     ) -> Derivatives:
         """A JVP from two VJPs: the gradient is linear in the cotangent, with the JVP as slope."""
         # At zero, a hook that clips gradients has no effect on the slope.
-        probe = _probe if verify else _zero_probe
-        probes = [probe(output) if output.requires_grad else None for output in outputs]
-        gradients = _pull(outputs, inputs, probes, [t is not None for t in tangents], True)
-        results = _pull(gradients, probes, tangents, [p is not None for p in probes], create_graph)
-        if verify and not _is_adjoint(gradients, tangents, probes, results):
+        make = _uneven_seed if verify else _zero_seed
+        seeds = [make(output) if output.requires_grad else None for output in outputs]
+        gradients = _pull(outputs, inputs, seeds, [t is not None for t in tangents], True)
+        results = _pull(gradients, seeds, tangents, [p is not None for p in seeds], create_graph)
+        if verify and not _is_adjoint(gradients, tangents, seeds, results):
             raise NotImplementedError(
                 f"{self.body.name}: an autograd.Function in the body has a backward that torch "
                 "cannot differentiate, as higher orders need. Write it in torch operations, "
@@ -306,18 +308,18 @@ def _engine(
     return torch.autograd.grad(roots, inputs, seeds, keep_graph, create_graph, allow_unused=True)
 
 
-def _zero_probe(output: Array) -> Array:
+def _zero_seed(output: Array) -> Array:
     return torch.zeros_like(output, requires_grad=True)
 
 
-def _probe(output: Array) -> Array:
+def _uneven_seed(output: Array) -> Array:
     """A tracked cotangent with unequal entries, made without a random draw."""
     ramp = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
     return ramp.to(output.dtype).requires_grad_()
 
 
 def _is_adjoint(*pairs: Derivatives) -> bool:
-    """Whether `<gradients, tangents>` equals `<probes, results>`, up to rounding."""
+    """Whether `<gradients, tangents>` equals `<seeds, results>`, up to rounding."""
     sums, scale, epsilon = [0.0, 0.0], 0.0, 0.0
     for side in range(2):
         for left, right in zip(pairs[2 * side], pairs[2 * side + 1], strict=True):

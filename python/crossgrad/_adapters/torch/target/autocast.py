@@ -1,0 +1,59 @@
+"""Lets a compiler's thread see the autocast blocks of the thread that called the step.
+
+torch keeps them per thread and has no callback, so the function that ends each entry into a block,
+and each exit, is patched, from the first call that is traced.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+import torch
+
+from ...._runtime import ambient
+from ...._runtime.ambient import Blocks
+from .. import private
+
+OFF = (False, False)
+
+
+def settings() -> object:
+    if private.any_autocast is not None and not private.any_autocast():
+        return OFF
+    # Each entry is `False`, or the dtype that autocast uses.
+    cpu, cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return cpu and torch.get_autocast_dtype("cpu"), cuda and torch.get_autocast_dtype("cuda")
+
+
+class Gauge:
+    name = "torch.autocast"
+
+    def __init__(self) -> None:
+        self._published: dict[int, Blocks] = {}
+        self._is_patched = False
+
+    def read(self, thread: int | None = None) -> Blocks:
+        if thread is not None:
+            return self._published[thread]
+        torch.autocast_increment_nesting()
+        return Blocks(
+            None if (now := settings()) == OFF else now, torch.autocast_decrement_nesting()
+        )
+
+    def publish(self) -> None:
+        self._published[threading.get_ident()] = self.read()
+        if self._is_patched:
+            return
+        self._is_patched, original = True, torch.set_autocast_cache_enabled
+
+        @functools.wraps(original)
+        def announced(enabled: bool) -> None:
+            original(enabled)
+            if not torch.compiler.is_compiling() and threading.get_ident() in self._published:
+                self._published[threading.get_ident()] = self.read()
+
+        torch.set_autocast_cache_enabled = announced
+
+
+ambient.GAUGES["torch"] = Gauge()

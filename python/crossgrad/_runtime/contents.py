@@ -1,0 +1,111 @@
+"""Makes a slot of what an array or a context variable holds, which is no attribute of it."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from .. import _core
+
+Namespace: TypeAlias = tuple[object, list[str] | None]
+
+LARGEST_OPTION, LARGEST_ARGUMENT = 1 << 12, 1 << 20
+"""The bytes of an array that counts as a value: anywhere in reach, and as an argument itself."""
+
+
+class Contents:
+    """Its attribute `value` is what `subject` holds."""
+
+    def __init__(self, subject: Any) -> None:
+        self.subject = subject
+
+
+class _Memory(Contents):
+    @property
+    def value(self) -> bytes | None:
+        return _core.read_bytes(self.subject)
+
+    @value.setter
+    def value(self, memory: bytes | None) -> None:
+        if memory is not None:
+            _core.write_bytes(self.subject, memory)
+
+
+class _Entries(Contents):
+    """Of a NumPy array of objects. A snapshot wants the same tuple until an entry changes."""
+
+    _addresses = b""
+    _entries: tuple[object, ...] = ()
+
+    @property
+    def value(self) -> tuple[object, ...]:
+        if (addresses := self.subject.tobytes()) != self._addresses:
+            self._addresses, self._entries = addresses, tuple(self.subject.flat)
+        return self._entries
+
+    @value.setter
+    def value(self, entries: tuple[object, ...]) -> None:
+        import numpy as np
+
+        self.subject[...] = np.fromiter(entries, object).reshape(self.subject.shape)
+        self._addresses, self._entries = self.subject.tobytes(), entries
+
+
+class _Binding(Contents):
+    """Of a context variable, in the running thread's context."""
+
+    def __init__(self, subject: Any) -> None:
+        super().__init__(subject)
+        self._unset: dict[int, contextvars.Token[Any]] = {}
+
+    @property
+    def value(self) -> object:
+        try:
+            return self.subject.get()
+        except LookupError:
+            raise AttributeError("value") from None
+
+    @value.setter
+    def value(self, value: object) -> None:
+        if (token := self.subject.set(value)).old_value is token.MISSING:
+            self._unset[threading.get_ident()] = token
+
+    @value.deleter
+    def value(self) -> None:
+        # Only the one who has set a variable can unset it.
+        if (token := self._unset.pop(threading.get_ident(), None)) is not None:
+            self.subject.reset(token)
+
+
+def subject_of(holder: Any) -> Any:
+    return holder.subject if issubclass(type(holder), Contents) else holder
+
+
+def of_containers(leaves: Iterable[Any], largest: float = LARGEST_OPTION) -> list[Namespace]:
+    """For a snapshot, the leaves that hold other objects."""
+    return [
+        (_Binding(x) if type(x) is contextvars.ContextVar else _Entries(x), ["value"])
+        for x in leaves
+        if type(x) is contextvars.ContextVar or (_holds_objects(x) and x.nbytes <= largest)
+    ]
+
+
+def of_arrays(leaves: Iterable[Any], largest: int = LARGEST_OPTION) -> list[Namespace]:
+    """For a snapshot, the arrays that could be options, and edited in place."""
+    return [(_Memory(x), ["value"]) for x in leaves if _is_option(x, largest)]
+
+
+def _holds_objects(leaf: Any) -> bool:
+    cls = type(leaf)
+    return (cls.__name__, cls.__module__) == ("ndarray", "numpy") and leaf.dtype.kind == "O"
+
+
+def _is_option(array: Any, largest: int) -> bool:
+    owner = _core.framework_of(array)
+    if not owner or not owner.mutable or owner.adapter.target.is_trainable(array):
+        return False
+    is_dense = str(getattr(array, "layout", "strided")).endswith("strided")
+    is_small = is_dense and 0 < getattr(array, "nbytes", 0) <= largest
+    return is_small and str(array.device) == "cpu" and not _holds_objects(array)
