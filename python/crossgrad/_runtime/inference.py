@@ -56,7 +56,7 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         """The results, the block that found them, and whether the body needed values."""
         given = [known(n) if n in weights or _is_small(s) else None for n, s in enumerate(specs)]
         with Sandbox(roots=body.roots, large=large) as box:
-            if (traced := target._infer(body, specs, device, given, active)) is not None:
+            if (traced := target.infer_call(body, specs, device, given, active)) is not None:
                 return traced, box, False
         inputs = [
             body.framework.sample(spec, device) if (array := known(n)) is None else array

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from ..._protocol import Symbolic as Symbolic
 
 _OPERATIONS: dict[object, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -61,14 +63,6 @@ Dimension: TypeAlias = int | Expression | None
 
 Type: TypeAlias = tuple[Shape, str]
 """An argument's shape and dtype."""
-
-
-class Symbolic(NamedTuple):
-    """Arguments with unknown sizes. The body is known to accept the `hints`."""
-
-    types: Sequence[Type]
-    hints: Sizes
-    device: int | None
 
 
 def evaluate(size: Dimension, sizes: Mapping[str, Any], **functions: Callable[..., Any]) -> Any:

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..._core import Op, Spec
+from ..._protocol import Symbolic
 from ..ambient import apart
-from .expression import Dimension, Sizes, Symbolic, Type, evaluate
+from .expression import Dimension, Expression, Sizes, Type, evaluate
 
 MAX_ELEMENTS = 1 << 24
 """Bounds a sample that no real call has asked for, since some targets run on made-up data."""
@@ -46,8 +47,11 @@ class Samples:
         try:
             with op.trial() as body:
                 inputs = Symbolic(self.inputs, self.base, device)
-                shapes = apart(body.target._infer_symbolic, body, inputs)
-            for shape, spec in zip(shapes or (), self.first, strict=True):
+                found = apart(body.target.infer_symbolic, body, inputs)
+            shapes = [
+                tuple(Expression(d) if isinstance(d, str) else d for d in s) for s in found or ()
+            ]
+            for shape, spec in zip(shapes, self.first, strict=True):
                 for size, known in zip(shape, spec.shape, strict=True):
                     if evaluate(size, self.base) not in (None, known):
                         return None

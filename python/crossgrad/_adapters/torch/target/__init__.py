@@ -9,10 +9,18 @@ from typing import Any
 import torch
 
 from ...._core import Body, Spec
-from ...._protocol import Array, Derivatives, FlatFunction, Linearization, Mask, Target
+from ...._protocol import (
+    Array,
+    Derivatives,
+    FlatFunction,
+    Linearization,
+    Mask,
+    Symbolic,
+    SymbolicShape,
+    Target,
+)
 from ...._runtime.frozen import frozen
 from ...._runtime.second_runs import restorer
-from ...._runtime.sizes.expression import Dimension, Symbolic
 from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, inference, journal, symbolic
@@ -66,7 +74,7 @@ class TorchTarget(Target):
 
         return without_hooks
 
-    def _infer(
+    def infer_call(
         self,
         body: Body,
         specs: Sequence[Spec],
@@ -76,7 +84,7 @@ class TorchTarget(Target):
     ) -> Sequence[Spec] | None:
         return inference.infer(body, specs, device, known, active)
 
-    def _infer_symbolic(self, body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
+    def infer_symbolic(self, body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
         return symbolic.infer(body, inputs)
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:

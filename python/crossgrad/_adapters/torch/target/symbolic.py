@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ...._core import Body
-from ...._runtime.sizes.expression import Dimension, Expression, Symbolic
+from ...._protocol import Symbolic, SymbolicShape
 from .. import private
 from .inference import fake_mode, quietly, rehearse
 
 _FAR = 1 << 28
 
 
-def infer(body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
+def infer(body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
     """`None` if the body took a branch that longer inputs would not take."""
     make, kinds, source = private.symbolic_sizes
     if None in (make, kinds, source) or (mode := fake_mode(shape_env := make())) is None:
@@ -42,8 +42,7 @@ def infer(body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
     return [tuple(_dimension(size, names) for size in output.shape) for output in outputs]
 
 
-def _dimension(size: Any, names: dict[Any, str]) -> Dimension:
+def _dimension(size: Any, names: dict[Any, str]) -> int | str | None:
     if isinstance(size, int) or size.node.expr.is_number:
         return int(size)
-    name = names.get(size.node.expr)
-    return None if name is None else Expression(name)
+    return names.get(size.node.expr)
