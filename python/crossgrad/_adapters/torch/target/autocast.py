@@ -50,10 +50,11 @@ class Gauge:
         @functools.wraps(original)
         def announced(enabled: bool) -> None:
             original(enabled)
-            if not torch.compiler.is_compiling() and threading.get_ident() in self._published:
+            is_traced = torch.compiler.is_dynamo_compiling()
+            if not is_traced and threading.get_ident() in self._published:
                 self._published[threading.get_ident()] = self.read()
 
-        torch.set_autocast_cache_enabled = announced
+        torch.set_autocast_cache_enabled = private.hidden_from_dynamo(announced)
 
 
 ambient.GAUGES["torch"] = Gauge()
