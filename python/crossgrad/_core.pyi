@@ -1,41 +1,87 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Literal, Self, TypeAlias, final
 
 from ._protocol import Adapter, Array, Mask, Target
 from ._runtime.footprint import Footprint
 from ._runtime.second_runs import Sandbox, Ticket
 
-Device: TypeAlias = int | None
+_Device: TypeAlias = int | None
 """A CUDA ordinal, or `None` for the host."""
 
 __version__: str
 
 @final
 class Spec:
-    """The shape and dtype of an array. `dtype` is a name or any framework's dtype."""
+    """The shape and dtype of an array, as `wrap(out=...)` takes and gives them.
 
-    def __init__(self, shape: Sequence[int], dtype: object) -> None: ...
+    Args:
+        shape: The length of each axis.
+        dtype: A name, or any framework's dtype. It reads back as a name.
+
+    Examples:
+        >>> import crossgrad as cg, numpy as np
+        >>> spec = cg.Spec([2, 3], np.float32)
+        >>> spec.shape, spec.dtype, spec.inexact
+        ((2, 3), 'float32', True)
+    """
+
+    def __new__(cls, shape: Sequence[int], dtype: object) -> Self: ...
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> str:
+        """The dtype's name, such as `"float32"`."""
     @property
-    def inexact(self) -> bool: ...
+    def inexact(self) -> bool:
+        """Whether the dtype is floating-point or complex, and so can have a derivative."""
 
 @final
 class Profile:
-    """The memory that a framework can take without a copy."""
+    """The memory that a framework can take without a copy. crossgrad copies or refuses the rest.
 
-    def __init__(
-        self,
+    Args:
+        dtypes: The dtypes that the framework has.
+        layouts: `"dense"` is row-major with no gaps, `"forward"` allows any strides that are not
+            negative, and `"any"` allows all.
+        alignment: What host addresses must be a multiple of: a power of two, up to 64 bytes.
+        mutable: Whether a body can write to an array in place.
+        cuda: Whether the framework has GPU arrays. Without them, it gets host copies of GPU data.
+        streams: How its GPU work is ordered. It works on a `"named"` stream, which
+            `Arrays.stream` gives; on a `"hidden"` one, which never changes and which its export
+            must be told of; or on `"private"` ones, so that crossgrad waits for the whole device.
+        host: Whether it has host arrays. Without them, it gets GPU copies of host data.
+        read_only_views: Whether it honours DLPack's read-only flag.
+        caches_scalars: Whether its scalars may be cached constants, which nobody must write to.
+        takes_numpy: Whether its functions take NumPy arrays in place of its own.
+        keeps_int32_on_host: Whether its kernels want int32 data on the host, beside GPU data.
+        loads_packets: Whether its GPU kernels use the widest loads, whatever an array's address.
+        pads: Whether it reads whole vectors past an array's end, and pads masks, as Dr.Jit does.
+
+    Examples:
+        >>> import crossgrad as cg
+        >>> class MyArrays(cg.Arrays):
+        ...     profile = cg.Profile(["float32", "float64"], layouts="any", mutable=False)
+    """
+
+    def __new__(
+        cls,
         dtypes: Sequence[str],
         *,
         layouts: Literal["dense", "forward", "any"] = "dense",
         alignment: int = 1,
         mutable: bool = True,
         cuda: bool = False,
-    ) -> None: ...
+        streams: Literal["named", "hidden", "private"] = "named",
+        host: bool = True,
+        read_only_views: bool = False,
+        caches_scalars: bool = False,
+        takes_numpy: bool = False,
+        keeps_int32_on_host: bool = False,
+        loads_packets: bool = False,
+        pads: bool = False,
+    ) -> Self: ...
     @staticmethod
     def builtin(name: str) -> Profile: ...
 
@@ -50,7 +96,7 @@ class Buffer:
     @property
     def size(self) -> int: ...
     @property
-    def device(self) -> Device: ...
+    def device(self) -> _Device: ...
     @property
     def address(self) -> int: ...
     @property
@@ -60,7 +106,15 @@ class Buffer:
         """A legacy (unversioned) DLPack capsule."""
     def bits(self) -> Buffer:
         """The same memory as unsigned integers, for dtypes that an importer does not know."""
-    def __dlpack__(self, **options: Any) -> Any: ...
+    def __dlpack__(
+        self,
+        stream: int | None = None,
+        *,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+        **_others: Any,
+    ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 def retyped(array: object, dtype: str) -> Buffer:
@@ -70,20 +124,20 @@ def retyped(array: object, dtype: str) -> Buffer:
 class Framework:
     """The runtime's handle on an adapter."""
 
-    def __init__(self, adapter: Adapter) -> None: ...
+    def __new__(cls, adapter: Adapter) -> Self: ...
     @property
     def adapter(self) -> Adapter: ...
     @property
     def mutable(self) -> bool: ...
-    def zeros(self, spec: Spec, device: Device = None) -> Array: ...
-    def sample(self, spec: Spec, device: Device = None) -> Array:
+    def zeros(self, spec: Spec, device: _Device = None) -> Array: ...
+    def sample(self, spec: Spec, device: _Device = None) -> Array:
         """Made-up data that most functions accept."""
 
 def framework_of(value: object) -> Framework | None:
     """The framework whose array `value` is."""
 
 def forget_types() -> None: ...
-def describe(array: Array) -> tuple[Spec, Device]: ...
+def describe(array: Array) -> tuple[Spec, _Device]: ...
 def same_values(left: Sequence[Array], right: Sequence[Array]) -> bool:
     """Whether two lists of arrays, of any frameworks, agree up to rounding."""
 
@@ -113,13 +167,13 @@ class Snapshot:
     does not enter those in `shut`.
     """
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         roots: Sequence[object],
         budget: int,
         namespaces: Sequence[tuple[object, Sequence[str] | None]] = (),
         shut: Sequence[object] = (),
-    ) -> None: ...
+    ) -> Self: ...
     @property
     def leaves(self) -> list[Any]:
         """Arrays, and other objects that are not opened."""
@@ -170,7 +224,7 @@ class Body:
     def settings(self) -> object: ...
     @property
     def ordered(self) -> bool: ...
-    def constant(self, input: int, spec: Spec, device: Device) -> Array | None:
+    def constant(self, input: int, spec: Spec, device: _Device) -> Array | None:
         """A copy of an input, if the caller is being traced and knows its value."""
     @property
     def is_plain(self) -> bool:
@@ -190,7 +244,7 @@ class Body:
 
 @final
 class Node:
-    """A differentiated call on the tape. It takes and returns the source's arrays."""
+    """A run that is kept for its derivatives. It takes and returns the source's arrays."""
 
     @property
     def differentiable(self) -> list[bool]: ...
@@ -215,6 +269,25 @@ class Node:
     @staticmethod
     def find(key: Sequence[int]) -> Node | None:
         """The node that a result of `key` with these values keeps."""
+
+@final
+class Recipe:
+    """What an `Op` makes of its call: tracking, batches and derivatives. It holds no objects.
+
+    Its methods are those of `Op`, and its `repr` tells any two recipes apart.
+    """
+
+    def __new__(cls, primals: int) -> Self: ...
+    @property
+    def primals(self) -> int: ...
+    @property
+    def kept(self) -> int: ...
+    @property
+    def levels(self) -> list[list[bool]]: ...
+    def tracking(self, inputs: Mask) -> Recipe: ...
+    def derive(self, mode: Literal["vjp", "jvp"], inputs: Mask, outputs: Mask) -> Recipe: ...
+    def batched(self, mapped: Mask) -> tuple[Recipe, list[int | None], list[int] | None]: ...
+    def result_specs(self, specs: Sequence[Spec], call_results: Sequence[Spec]) -> list[Spec]: ...
 
 @final
 class Op:
@@ -254,6 +327,10 @@ class Op:
         """The body, for a block that traces it and leaves no trace."""
     def paths(self) -> list[str]:
         """The names of the call's inputs, such as `args[0]["w"]`."""
+    @property
+    def recipe(self) -> Recipe: ...
+    def following(self, recipe: Recipe) -> Op:
+        """The operation that `recipe` makes of this one's call."""
     def tracking(self, inputs: Mask) -> Op:
         """This operation with further inputs tracked."""
     def derive(self, mode: Literal["vjp", "jvp"], inputs: Mask, outputs: Mask) -> Op:
@@ -278,7 +355,7 @@ class Op:
         """Whether `node` is a run of the call as this derivative batches and tracks it."""
     def apply(self, node: Node, arrays: Sequence[Array]) -> list[Array]:
         """Evaluates a derivative now, from its call's node. Zeros are filled in."""
-    def infer(self, specs: Sequence[Spec], device: Device = None) -> list[Spec]:
+    def infer(self, specs: Sequence[Spec], device: _Device = None) -> list[Spec]:
         """The call's result specs, from `out=` or a run that leaves no trace."""
     def result_specs(self, specs: Sequence[Spec], call_results: Sequence[Spec]) -> list[Spec]:
         """A derivative's result specs."""
@@ -302,8 +379,8 @@ class Site:
     get the same ids in every process.
     """
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         op: Op,
         *,
         keyed: bool = False,
@@ -314,7 +391,7 @@ class Site:
         follows_call: bool = False,
         searchable: bool = False,
         name: int | None = None,
-    ) -> None: ...
+    ) -> Self: ...
     def expect_later_pass(self) -> None:
         """Has a derivative leave the residuals to a derivative of itself."""
     @property
@@ -324,10 +401,11 @@ class Site:
     def run(self, arrays: Sequence[Array], specs: Sequence[Spec] | None = None) -> list[Array]:
         """Runs the site on the source's arrays, and holds the results to `specs`."""
 
+@final
 class Samples:
     """A few elements of each result of a run. They stay on their device until they are compared."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None: ...
+    def __new__(cls, arrays: Sequence[Array]) -> Self: ...
     def check(self, second: Samples, name: str) -> None:
         """Raises unless `second`, from a recomputation of the function `name`, is the same."""
 
@@ -355,8 +433,8 @@ class Bindable:
 class Function:
     """The call path of one wrapped function."""
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         function: Callable[..., Any],
         name: str,
         source: Framework | None,
@@ -365,7 +443,7 @@ class Function:
         out: object,
         copy: bool | None,
         ordered: bool = False,
-    ) -> None: ...
+    ) -> Self: ...
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`prepare`, the source's `bind`, then `Op.result`."""
     def source_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Framework: ...
@@ -379,12 +457,13 @@ class DrJit:
     def connect(
         drjit: object,
         find: Callable[[str], int | None],
-        sample: Array,
+        indices: tuple[Callable[..., Any], Callable[..., Any]],
         kinds: Sequence[tuple[type, str, bool]],
         deferring: int,
     ) -> DrJit | None:
-        """`None` if a symbol is missing, or the tracked `sample` does not show its layout.
+        """`None` if a symbol is missing.
 
+        `indices` is Dr.Jit's `collect_indices` and `update_indices`.
         `kinds` has each differentiable type of float tensor, its dtype and whether it is on a GPU.
         """
     def flags(self) -> int: ...
@@ -414,7 +493,7 @@ class Tracked:
 class Graph:
     """The engine's tape. It records inside `with`. `name` and each `path` serve in errors."""
 
-    def __init__(self, name: str) -> None: ...
+    def __new__(cls, name: str) -> Self: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *error: object) -> None: ...
     @property
@@ -446,6 +525,41 @@ class Listener:
 
 def convert(tree: object, target: Framework, copy: bool | None, stream: object = None) -> Any: ...
 def set_cuda_ordering(on: bool) -> None: ...
-def stats() -> dict[str, int]: ...
-def set_residual_budget(nbytes: int) -> int: ...
+def stats() -> dict[str, int]:
+    """Counts what crossgrad still holds.
+
+    The first four counts return to zero once your arrays and graphs are gone and collected.
+
+    | Key | Meaning |
+    | --- | --- |
+    | `buffers` | Arrays whose memory a framework has from crossgrad. |
+    | `nodes` | Differentiated calls whose derivatives can still be taken. |
+    | `residuals`, `residual_bytes` | What compiled calls keep for a backward pass. |
+    | `cuda_allocated` | The bytes of crossgrad's own GPU copies. |
+    | `cuda_deferred` | Releases that wait for GPU work. |
+    | `cuda_joins`, `cuda_waits` | Running totals of stream joins and of host waits. |
+    | `cuda_transfers` | The running total of copies between devices. |
+
+    Examples:
+        >>> import crossgrad as cg, jax.numpy as jnp, torch
+        >>> before = cg.stats()["nodes"]
+        >>> y = cg.wrap("torch", "jax")(jnp.sin)(torch.ones(3, requires_grad=True))
+        >>> cg.stats()["nodes"] - before
+        1
+    """
+
+def set_residual_budget(nbytes: int) -> int:
+    """Sets how many bytes of residuals compiled calls may hold, and returns the previous budget.
+
+    The budget covers host and GPU memory together. Until you set it, it is 4 GiB, and the first
+    call on a GPU raises it to half of that GPU's memory. Over the budget, the oldest residuals are
+    dropped, and a backward pass that needs them runs its body again.
+
+    Examples:
+        >>> import crossgrad as cg
+        >>> previous = cg.set_residual_budget(2**30)
+        >>> cg.set_residual_budget(previous)
+        1073741824
+    """
+
 def shut_down() -> None: ...

@@ -11,7 +11,7 @@ const MASK_WORD: usize = 4;
 const SHORT_MASK: usize = 4096;
 const MASK_BLOCK: usize = 2048;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Padding {
     /// It stays inside the array.
     None,

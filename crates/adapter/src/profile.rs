@@ -3,7 +3,7 @@
 use crate::Dtype::{self, *};
 use crate::Padding;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Layouts {
     /// Row-major with no gaps.
     Dense,
@@ -13,7 +13,7 @@ pub enum Layouts {
 }
 
 /// How a framework's GPU work is ordered against another's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Ordering {
     /// It works on a stream that it names, and the runtime joins streams with events.
     Stream,
@@ -24,9 +24,10 @@ pub enum Ordering {
     Private,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Profile {
-    dtypes: u64,
+    /// One bit for each.
+    pub dtypes: u64,
     pub layouts: Layouts,
     /// Of host addresses, in bytes. Elements are always aligned to their own size as well.
     pub alignment: usize,

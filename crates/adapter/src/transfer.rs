@@ -1,17 +1,8 @@
 //! Carries out copies, whichever devices they involve.
 
+pub use crate::cuda::Fit;
 use crate::cuda::{self, Stream};
 use crate::{Device, Dtype, Result, Spec, Tensor, host};
-
-/// Whether narrowed integers all kept their values.
-#[must_use]
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Fit {
-    Exact,
-    Overflowed,
-    /// The GPU is busy, so an overflow is reported later.
-    Pending(cuda::Check),
-}
 
 /// A dense, aligned and padded copy. GPU work joins `stream`, on which `from` must be ready.
 pub fn copy(
@@ -39,10 +30,7 @@ pub unsafe fn copy_into(from: &Tensor, to: &Tensor, stream: Option<Stream>) -> R
     match (from.device(), to.device()) {
         _ if from.spec().elements() == 0 => Ok(Fit::Exact),
         // SAFETY: the caller vouches for `to`.
-        (Device::Host, Device::Host) => Ok(match unsafe { host::copy_into(from, to) } {
-            true => Fit::Exact,
-            false => Fit::Overflowed,
-        }),
+        (Device::Host, Device::Host) => Ok(Fit::known(unsafe { host::copy_into(from, to) })),
         // SAFETY: the caller vouches for `to`.
         (_, Device::Cuda(ordinal)) | (Device::Cuda(ordinal), _) => unsafe {
             cuda::copy_into(from, to, Stream::on(ordinal, stream))

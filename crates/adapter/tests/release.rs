@@ -1,7 +1,8 @@
 //! The release queue. Its waker is set once for a process, so this test has one of its own.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crossgrad_adapter::dlpack::{adopt_legacy, lend, lent};
 use crossgrad_adapter::{Dtype, Spec, host, release};

@@ -2,7 +2,7 @@
 
 use slotmap::{SecondaryMap, SlotMap, new_key_type};
 
-use crate::sweep::{Stage, Sweep};
+use crate::sweep::{Link, Sweep};
 
 new_key_type! {
     /// A tracked value.
@@ -112,13 +112,13 @@ impl<P> Tape<P> {
             slot
         };
         let inputs = inputs.iter().map(|&id| slot_for(&mut slots, id)).collect();
-        let mut stages = Vec::new();
+        let mut links = Vec::new();
         for node in self.ancestors(outputs) {
             let active = |input: &Option<ValueId>| slots.get((*input)?).copied();
             let inputs: Vec<_> = node.inputs.iter().map(active).collect();
             if inputs.iter().any(Option::is_some) {
                 let live = |&id| self.values.contains_key(id).then(|| slot_for(&mut slots, id));
-                stages.push(Stage {
+                links.push(Link {
                     payload: &node.payload,
                     inputs,
                     outputs: node.outputs.iter().map(live).collect(),
@@ -126,7 +126,7 @@ impl<P> Tape<P> {
             }
         }
         let outputs = outputs.iter().map(|&id| slots.get(id).copied()).collect();
-        Sweep { stages, inputs, outputs, slot_count }
+        Sweep { links, inputs, outputs, slot_count }
     }
 
     /// The calls that `values` depend on, oldest first.

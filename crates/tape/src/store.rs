@@ -57,7 +57,7 @@ struct Entry<P> {
     payload: P,
     serial: u64,
     bytes: usize,
-    /// `None` for a pinned entry.
+    /// `None` for an entry that its key owns.
     call: Option<u64>,
     /// The run of its call from which it has waited.
     since: u64,
@@ -112,7 +112,7 @@ impl History {
 
 pub struct Store<P> {
     entries: SlotMap<DefaultKey, Entry<P>>,
-    /// The entries that are not pinned, by serial number.
+    /// The entries that no key owns, by serial number.
     by_age: BTreeMap<u64, DefaultKey>,
     calls: HashMap<u64, History>,
     serial: u64,
@@ -245,7 +245,7 @@ impl<P> Store<P> {
     }
 
     /// Adds an entry that stays, outside the budget, until it is removed.
-    pub fn pin(&mut self, payload: P) -> Key {
+    pub fn insert_owned(&mut self, payload: P) -> Key {
         self.add(payload, 0, None)
     }
 

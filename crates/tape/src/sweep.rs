@@ -21,7 +21,7 @@ pub trait Rules<P> {
 
 type Swept<R, P> = Result<Vec<Option<<R as Rules<P>>::Value>>, <R as Rules<P>>::Error>;
 
-pub(crate) struct Stage<P> {
+pub(crate) struct Link<P> {
     pub payload: P,
     pub inputs: Vec<Option<usize>>,
     pub outputs: Vec<Option<usize>>,
@@ -30,7 +30,7 @@ pub(crate) struct Stage<P> {
 /// Calls in order, with a numbered slot for each value between them. A sweep drops each payload
 /// and each derivative as soon as it is done with it.
 pub struct Sweep<P> {
-    pub(crate) stages: Vec<Stage<P>>,
+    pub(crate) links: Vec<Link<P>>,
     pub(crate) inputs: Vec<usize>,
     pub(crate) outputs: Vec<Option<usize>>,
     pub(crate) slot_count: usize,
@@ -39,13 +39,13 @@ pub struct Sweep<P> {
 impl<P> Sweep<P> {
     /// Replaces the payloads, so that a sweep can own them and run with the tape unlocked.
     pub fn map<Q>(self, mut convert: impl FnMut(P) -> Q) -> Sweep<Q> {
-        let stages = self.stages.into_iter().map(|stage| Stage {
-            payload: convert(stage.payload),
-            inputs: stage.inputs,
-            outputs: stage.outputs,
+        let links = self.links.into_iter().map(|link| Link {
+            payload: convert(link.payload),
+            inputs: link.inputs,
+            outputs: link.outputs,
         });
         Sweep {
-            stages: stages.collect(),
+            links: links.collect(),
             inputs: self.inputs,
             outputs: self.outputs,
             slot_count: self.slot_count,
@@ -56,14 +56,14 @@ impl<P> Sweep<P> {
     pub fn reverse<R: Rules<P>>(self, rules: &mut R, seeds: Vec<Option<R::Value>>) -> Swept<R, P> {
         let mut slots = Slots::new(self.slot_count);
         slots.expect_reads(self.inputs.iter());
-        slots.expect_reads(self.stages.iter().flat_map(|stage| stage.outputs.iter().flatten()));
+        slots.expect_reads(self.links.iter().flat_map(|link| link.outputs.iter().flatten()));
         slots.add(rules, &self.outputs, seeds)?;
-        for stage in self.stages.into_iter().rev() {
-            let cotangents = slots.read(&stage.outputs);
+        for link in self.links.into_iter().rev() {
+            let cotangents = slots.read(&link.outputs);
             if cotangents.iter().any(Option::is_some) {
-                let wanted: Vec<_> = stage.inputs.iter().map(Option::is_some).collect();
-                let gradients = rules.vjp(&stage.payload, cotangents, &wanted)?;
-                slots.add(rules, &stage.inputs, gradients)?;
+                let wanted: Vec<_> = link.inputs.iter().map(Option::is_some).collect();
+                let gradients = rules.vjp(&link.payload, cotangents, &wanted)?;
+                slots.add(rules, &link.inputs, gradients)?;
             }
         }
         Ok(slots.read(&self.inputs.into_iter().map(Some).collect::<Vec<_>>()))
@@ -73,13 +73,13 @@ impl<P> Sweep<P> {
     pub fn forward<R: Rules<P>>(self, rules: &mut R, seeds: Vec<Option<R::Value>>) -> Swept<R, P> {
         let mut slots = Slots::new(self.slot_count);
         slots.expect_reads(self.outputs.iter().flatten());
-        slots.expect_reads(self.stages.iter().flat_map(|stage| stage.inputs.iter().flatten()));
+        slots.expect_reads(self.links.iter().flat_map(|link| link.inputs.iter().flatten()));
         slots.add(rules, &self.inputs.into_iter().map(Some).collect::<Vec<_>>(), seeds)?;
-        for stage in self.stages {
-            let tangents = slots.read(&stage.inputs);
+        for link in self.links {
+            let tangents = slots.read(&link.inputs);
             if tangents.iter().any(Option::is_some) {
-                let tangents = rules.jvp(&stage.payload, tangents)?;
-                slots.add(rules, &stage.outputs, tangents)?;
+                let tangents = rules.jvp(&link.payload, tangents)?;
+                slots.add(rules, &link.outputs, tangents)?;
             }
         }
         Ok(slots.read(&self.outputs))

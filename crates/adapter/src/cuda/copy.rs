@@ -6,10 +6,27 @@ use cudarc::driver::sys;
 
 use super::driver::{Memory, memory_at, within};
 use super::gather::{can_narrow, gather};
-use super::overflow::Flag;
-use super::{COUNTERS, Stream, allocate, blocking, is_capturing, wait_for_device, wait_for_stream};
-use crate::transfer::{Fit, copy};
+use super::overflow::{Check, Flag};
+use super::process::{COUNTERS, blocking};
+use super::waits::synchronize;
+use super::{Stream, allocate, is_capturing, wait_for_device, wait_for_stream};
 use crate::{Device, Error, Result, Tensor, host};
+
+/// Whether narrowed integers all kept their values.
+#[must_use]
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Fit {
+    Exact,
+    Overflowed,
+    /// The GPU is busy, so an overflow is reported later.
+    Pending(Check),
+}
+
+impl Fit {
+    pub(crate) fn known(is_exact: bool) -> Self {
+        if is_exact { Self::Exact } else { Self::Overflowed }
+    }
+}
 
 /// A device source is read in `stream`'s order, so it must outlive that: see [`super::read_on`].
 /// A host source is not read after the return.
@@ -33,7 +50,9 @@ pub(crate) unsafe fn copy_into(from: &Tensor, to: &Tensor, stream: Stream) -> Re
             (_, Device::Host) => download(from, to, stream),
             (Device::Cuda(source), _) => {
                 wait_for_device(source)?;
-                upload(&copy(from, from.dtype(), Device::Host, None)?.0, to, stream)
+                let on_host = host::allocate(from.spec())?;
+                let _exact = copy_into(from, &on_host, Stream::legacy(source))?;
+                upload(&on_host, to, stream)
             }
         }
     }
@@ -78,11 +97,8 @@ unsafe fn narrow(from: &Tensor, to: &Tensor, stream: Stream) -> Result<Fit> {
     if !idle {
         return Ok(Fit::Pending(flag.check_after(stream)?));
     }
-    super::synchronize(stream)?;
-    Ok(match flag.take() {
-        true => Fit::Overflowed,
-        false => Fit::Exact,
-    })
+    synchronize(stream)?;
+    Ok(Fit::known(!flag.take()))
 }
 
 fn densified(from: &Tensor, stream: Stream) -> Result<Tensor> {
@@ -100,7 +116,12 @@ unsafe fn upload(from: &Tensor, to: &Tensor, stream: Stream) -> Result<Fit> {
     let pageable = matches!(memory_at(from.address())?, Memory::Pageable);
     let (from, fit) = match pageable && from.is_dense() && from.dtype() == to.dtype() {
         true => (from.clone(), Fit::Exact),
-        false => copy(from, to.dtype(), Device::Host, None)?,
+        false => {
+            let dense = host::allocate(to.spec())?;
+            // SAFETY: `dense` was just allocated.
+            let fit = Fit::known(unsafe { host::copy_into(from, &dense) });
+            (dense, fit)
+        }
     };
     // SAFETY: both are dense with one spec, and the caller vouches for `to`.
     blocking(|| unsafe { move_bytes(&from, to, stream) })?;
@@ -121,7 +142,7 @@ unsafe fn download(from: &Tensor, to: &Tensor, stream: Stream) -> Result<Fit> {
     wait_for_stream(stream)?;
     match wide {
         // SAFETY: the caller vouches for `to`.
-        Some(wide) => unsafe { crate::transfer::copy_into(&wide, to, None) },
+        Some(wide) => Ok(Fit::known(unsafe { host::copy_into(&wide, to) })),
         None => Ok(Fit::Exact),
     }
 }

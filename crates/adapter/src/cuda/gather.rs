@@ -6,8 +6,9 @@ use std::sync::Mutex;
 use cudarc::driver::{result, sys};
 use smallvec::SmallVec;
 
+use super::Stream;
 use super::driver::within;
-use super::{Stream, blocking};
+use super::process::blocking;
 use crate::{Dtype, MAX_RANK, Result, Tensor, lock};
 
 const PTX: &str = concat!(include_str!("gather.ptx"), "\0");

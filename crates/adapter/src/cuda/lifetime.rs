@@ -1,6 +1,7 @@
 //! Keeps memory and streams alive while the GPU uses them, and lets go with no help from the host.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -9,12 +10,12 @@ use smallvec::SmallVec;
 
 use super::driver::{self, Cuda};
 use super::timeline::{Timeline, Usage};
-use super::{Owner, Stream, blocking, is_ordering, overflow};
+use super::{Owner, Stream, is_ordering};
 use crate::{Device, Dtype, Layout, Result, Spec, Tensor, lock, release};
 
 /// Bytes that may wait for the GPU before their owners' streams are made to wait instead.
 const BUDGET: usize = 16 << 20;
-const POLL: Duration = Duration::from_millis(2);
+pub(super) const POLL: Duration = Duration::from_millis(2);
 /// Waking a thread is dear, so the sweeper outlasts the gaps of a training loop before it sleeps.
 const IDLE_POLLS: usize = 100;
 
@@ -159,17 +160,8 @@ fn sweeper() {
     }
 }
 
-/// Reports late overflows, then stops all use of the driver that no call asked for. What is still
-/// held stays with the process. Must run at a safe point.
-pub fn shut_down() {
-    while overflow::any_unchecked() && sweep() > 0 {
-        release::drain();
-        let _ = blocking(|| {
-            thread::sleep(POLL);
-            Ok(())
-        });
-    }
-    release::drain();
+/// Stops all use of the driver that no call asked for. What is still held stays with the process.
+pub(super) fn close() {
     // The lock waits out a sweep in progress.
     let _quiet = driver::in_use().then(timeline);
     CLOSED.store(true, Relaxed);

@@ -10,7 +10,8 @@ use cudarc::driver::sys;
 
 use super::driver::{self, within};
 use super::lifetime::{self, Keeper};
-use super::{COUNTERS, Stream, is_capturing};
+use super::process::COUNTERS;
+use super::{Stream, is_capturing};
 use crate::{Device, Error, Layout, Padding, Result, Spec, Tensor, lock, release};
 
 /// An idle pool keeps up to this fraction of its device, since mapping memory again is slow.

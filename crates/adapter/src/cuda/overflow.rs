@@ -1,15 +1,17 @@
 //! Learns whether integers narrowed on the GPU kept their values, without waiting for the GPU.
 
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys;
 
 use super::driver::within;
-use super::lifetime::drop_after;
-use super::{Stream, blocking, wait_for_stream};
-use crate::{Result, lock};
+use super::lifetime::{POLL, close, drop_after, sweep};
+use super::process::blocking;
+use super::{Stream, wait_for_stream};
+use crate::{Result, lock, release};
 
 const WORDS_PER_PAGE: usize = 1024;
 
@@ -24,8 +26,17 @@ pub fn set_overflow_reporter(report: fn(Option<&str>)) {
     REPORTER.get_or_init(|| report);
 }
 
-pub(super) fn any_unchecked() -> bool {
-    IN_USE.load(SeqCst) > 0
+/// Reports late overflows, and then stops using the driver. Must run at a safe point.
+pub fn shut_down() {
+    while IN_USE.load(SeqCst) > 0 && sweep() > 0 {
+        release::drain();
+        let _ = blocking(|| {
+            std::thread::sleep(POLL);
+            Ok(())
+        });
+    }
+    release::drain();
+    close();
 }
 
 #[derive(Debug)]

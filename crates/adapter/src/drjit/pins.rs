@@ -5,7 +5,8 @@
 //! deleter while it holds its autodiff lock, which deadlocks against the GIL.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Reference, Variable};
 use crate::lock;

@@ -2,7 +2,8 @@
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crossgrad_adapter::dlpack::{adopt_legacy, adopt_versioned, lend};
 use crossgrad_adapter::{Dtype, Error, Result, Spec, Tensor};

@@ -1,24 +1,30 @@
 //! Runs a call's body in the target, and records the run.
 
+use std::sync::atomic::AtomicBool;
+
 use crossgrad_adapter::cuda::policy::placement;
-use crossgrad_adapter::{CopyPolicy, CopyReason, Device};
+use crossgrad_adapter::{CopyPolicy, CopyReason, Device, Spec, host};
 use crossgrad_tape::{Mask, Recipe};
-use pyo3::intern;
 use pyo3::prelude::*;
 
-use super::Call;
-use crate::batching;
-use crate::body::Body;
-use crate::crossing::{Delivery, Outbound, export};
-use crate::hidden;
-use crate::invoke::{Invoke, flags, items};
-use crate::lending::{self, Loan};
-use crate::lessons::Signature;
-use crate::node::{Node, Slot};
-use crate::reach::Survey;
-use crate::streams::{self, Caller, Reader};
-use crate::support::{Object, expect_count};
-use crate::writes::Spares;
+use crate::array::batches::row_specs;
+use crate::array::outbound::Outbound;
+use crate::call::body::Body;
+use crate::call::hidden;
+use crate::call::invocation::Call;
+use crate::call::lessons::Signature;
+use crate::call::node::{Counted, Node, Port};
+use crate::call::scope::Scope;
+use crate::call::writes::Spares;
+use crate::framework::adoption::{Caller, on_callers_stream};
+use crate::framework::crossing::{Delivery, export};
+use crate::framework::linearization::Linearization;
+use crate::framework::loan;
+use crate::framework::loan::Loan;
+use crate::framework::streams::Reader;
+use crate::py::errors::{expect_count, raise};
+use crate::py::objects::Object;
+use crate::reach::walk::Survey;
 
 /// A finished run.
 pub struct Outcome {
@@ -38,12 +44,13 @@ impl Call {
         collect: bool,
         reader: Reader<'_>,
     ) -> PyResult<Outcome> {
-        streams::pass(this.py(), this.get(), Caller::of(&inputs), || {
-            Self::run_body(this, recipe, inputs, loan, collect, reader)
+        let call = this.get();
+        on_callers_stream(this.py(), call.framework(), call.name(), Caller::of(&inputs), || {
+            Self::run_once(this, recipe, inputs, loan, collect, reader)
         })
     }
 
-    fn run_body(
+    fn run_once(
         this: &Bound<'_, Self>,
         recipe: &Recipe,
         inputs: Vec<Outbound>,
@@ -55,7 +62,7 @@ impl Call {
         expect_count("arguments", inputs.len(), call.arguments.arrays)?;
         let mut devices = inputs.iter().map(|input| input.tensor.device());
         let home = devices.find(|&device| device != Device::Host);
-        if let Some(outputs) = batching::of_no_rows(this, recipe, &inputs, home)? {
+        if let Some(outputs) = of_no_rows(this, recipe, &inputs, home)? {
             return Ok(Outcome { outputs, home, node: None });
         }
         let survey = Survey::of(call.roots(py))?;
@@ -66,7 +73,7 @@ impl Call {
         let (expected, declared) = match call.function().out {
             Some(_) => {
                 let specs = inputs.iter().map(|input| input.tensor.spec().clone()).collect();
-                let (specs, sizes) = batching::row_specs(specs, &recipe.levels)?;
+                let (specs, sizes) = row_specs(specs, &recipe.levels)?;
                 let (tree, specs) = call.declared(py, specs)?.unzip();
                 (tree, specs.map(|specs| (specs, sizes)))
             }
@@ -77,16 +84,16 @@ impl Call {
         let body = Bound::new(py, body)?;
         hidden::refuse_lost(&body, &survey)?;
         let spares = Spares::take(&body, &inputs)?;
-        let (arrays, input_slots) = call.deliver_inputs(py, inputs, loan, home)?;
-        let is_active = |(slot, &flag): (&Slot, &bool)| flag && slot.spec.dtype().is_inexact();
-        let active: Mask = input_slots.iter().zip(&recipe.active).map(is_active).collect();
-        let collect = collect && call.function().captures;
+        let (arrays, input_ports) = call.deliver_inputs(py, inputs, loan, home)?;
+        let is_active = |(port, &flag): (&Port, &bool)| flag && port.spec.dtype().is_inexact();
+        let active: Mask = input_ports.iter().zip(&recipe.active).map(is_active).collect();
+        let collect = collect && call.target().captures;
         let outcome = spares.check(&body, call.run_target(&body, arrays, &active, collect));
         let (outputs, linearization) = outcome.map_err(|e| hidden::explain(&body, &survey, e))?;
         let stash = linearization.as_ref().map(|run| hidden::follow(&body, run, &survey));
         let stash = stash.transpose()?.flatten();
         let mut differentiable: Mask = match &linearization {
-            Some(run) => flags(&run.getattr(intern!(py, "differentiable"))?)?,
+            Some(run) => run.differentiable(py)?,
             None => vec![false; outputs.len()],
         };
         expect_count("differentiable flags", differentiable.len(), outputs.len())?;
@@ -96,7 +103,7 @@ impl Call {
             let hazard = call.hazard_of(body.get(), output, differentiable[i])?;
             let mut data = export(output, reader, &|| call.output_label(py, i))?;
             differentiable[i] &= data.tensor.dtype().is_inexact();
-            if hazard.is_some() && !input_slots.iter().any(|slot| slot.holds(&data.tensor)) {
+            if hazard.is_some() && !input_ports.iter().any(|port| port.holds(&data.tensor)) {
                 data.fragile = hazard;
             }
             Ok(data)
@@ -110,23 +117,31 @@ impl Call {
         let profile = &call.framework().profile;
         let home = match home {
             Some(device) if profile.cuda.is_none() => Some(device),
-            None if !profile.host && !input_slots.is_empty() => Some(Device::Host),
+            None if !profile.host && !input_ports.is_empty() => Some(Device::Host),
             _ => None,
         };
+        let linearization = linearization.filter(|_| differentiable.contains(&true));
         let record = |linearization| {
-            let slot = |data: &Outbound| {
+            let port = |data: &Outbound| {
                 let device = data.tensor.device();
-                Slot::new(&data.tensor, home.unwrap_or(device), device)
+                Port::new(&data.tensor, home.unwrap_or(device), device)
             };
-            let slots = (input_slots, outputs.iter().map(slot).collect());
-            let flags = differentiable.clone();
-            let mut node = Node::record(linearization, body, slots, active, flags, collect);
-            node.receipt = loan.cloned();
-            node.stash = stash;
+            let node = Node {
+                linearization,
+                body: body.unbind(),
+                inputs: input_ports,
+                outputs: outputs.iter().map(port).collect(),
+                active,
+                collects: collect,
+                receipt: loan.cloned(),
+                stash,
+                differentiable,
+                aliases_inputs: AtomicBool::new(false),
+                _counted: Counted::new(),
+            };
             Py::new(py, node)
         };
-        let node =
-            linearization.filter(|_| differentiable.contains(&true)).map(record).transpose()?;
+        let node = linearization.map(record).transpose()?;
         Ok(Outcome { outputs, home, node })
     }
 
@@ -137,17 +152,15 @@ impl Call {
         arrays: Vec<Object<'py>>,
         active: &[bool],
         collect: bool,
-    ) -> PyResult<(Vec<Object<'py>>, Option<Object<'py>>)> {
+    ) -> PyResult<(Vec<Object<'py>>, Option<Linearization>)> {
         let py = body.py();
-        let target = self.target(py);
         let (outputs, linearization) = if collect || active.contains(&true) {
-            let _scope = crate::engine::Scope::of_body(self.function());
-            let run = target.method(intern!(py, "linearize"), (body, arrays, active, collect))?;
-            run.extract()?
+            let _scope = Scope::of_body(self.function().has_rules());
+            self.target().linearize(body, arrays, active, collect)?
         } else {
-            (target.method(intern!(py, "call"), (body, arrays))?, None)
+            (self.target().call(body, arrays)?, None)
         };
-        let (outputs, tree) = (items(&outputs)?, body.get().result_tree(py)?);
+        let tree = body.get().result_tree(py)?;
         expect_count("results", outputs.len(), tree.get().arrays)?;
         if !self.is_staged() {
             self.set_result(tree);
@@ -162,13 +175,12 @@ impl Call {
         output: &Object<'_>,
         differentiable: bool,
     ) -> PyResult<Option<CopyReason>> {
-        let py = output.py();
         if !self.framework().profile.mutable {
             // The target's own tape may hold a differentiable output, and the source guards those.
             return Ok((!differentiable && body.is_held(output)).then_some(CopyReason::Aliased));
         }
-        let is_view = || self.target(py).method(intern!(py, "views_retained"), (output,));
-        Ok((body.is_held(output) || is_view()?.is_truthy()?).then_some(CopyReason::Retained))
+        Ok((body.is_held(output) || self.target().views_retained(output)?)
+            .then_some(CopyReason::Retained))
     }
 
     fn deliver_inputs<'py>(
@@ -177,7 +189,7 @@ impl Call {
         inputs: Vec<Outbound>,
         loan: Loan<'_>,
         home: Option<Device>,
-    ) -> PyResult<(Vec<Object<'py>>, Vec<Slot>)> {
+    ) -> PyResult<(Vec<Object<'py>>, Vec<Port>)> {
         let framework = self.framework();
         let policy = match self.function().policy {
             // The body's guard makes that copy, and in a form that the body can write to.
@@ -189,10 +201,34 @@ impl Call {
             let place = home.and_then(|home| {
                 placement(&self.source.get().profile, &framework.profile, &input.tensor, home)
             });
-            let slot = Slot::new(&input.tensor, given, place.unwrap_or(given));
+            let port = Port::new(&input.tensor, given, place.unwrap_or(given));
             let delivery = Delivery::to_body_of(self.function()).under(policy).on(place);
-            Ok((lending::deliver(py, input, loan, delivery, &|| self.input_label(py, i))?, slot))
+            Ok((loan::deliver(py, input, loan, delivery, &|| self.input_label(py, i))?, port))
         };
         inputs.into_iter().enumerate().map(deliver).collect()
     }
+}
+
+/// The results of a call over an empty batch, where no row can show their shapes.
+fn of_no_rows(
+    call: &Bound<'_, Call>,
+    recipe: &Recipe,
+    inputs: &[Outbound],
+    home: Option<Device>,
+) -> PyResult<Option<Vec<Outbound>>> {
+    let levels = &recipe.levels;
+    if levels.is_empty() {
+        return Ok(None);
+    }
+    let specs: Vec<_> = inputs.iter().map(|input| input.tensor.spec().clone()).collect();
+    if !row_specs(specs.clone(), levels)?.1.contains(&0) {
+        return Ok(None);
+    }
+    let empty = |spec: &Spec| {
+        let tensor =
+            host::filled(spec, |_| ()).map_err(|error| raise(&error, &|| "A batch".into()));
+        Ok(Outbound::ready_on(tensor?, None))
+    };
+    let results = Call::infer(call, recipe, specs, home.unwrap_or(Device::Host))?;
+    results.iter().map(empty).collect::<PyResult<_>>().map(Some)
 }

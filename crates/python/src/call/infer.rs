@@ -3,22 +3,26 @@
 use std::sync::OnceLock;
 use std::thread;
 
-use crossgrad_adapter::{CopyPolicy, Device, Spec};
+use crossgrad_adapter::{CopyPolicy, Device, Spec, lock};
 use crossgrad_tape::Recipe;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::{Call, Traced};
-use crate::batching;
-use crate::body::Body;
-use crate::crossing::{Delivery, Outbound, export};
-use crate::framework::Framework;
-use crate::lessons::Signature;
-use crate::reach::Survey;
-use crate::spec::{PySpec, ordinal_of, unwrap_specs, wrap_specs};
-use crate::streams::Reader;
-use crate::support::{Label, Object, helper, lock, present, raise};
-use crate::tree::{Take, Tree};
+use crate::array::batches::{reshaped, row_specs};
+use crate::array::outbound::Outbound;
+use crate::array::spec::{PySpec, ordinal_of, unwrap_specs, wrap_specs};
+use crate::call::body::Body;
+use crate::call::invocation::{Call, Traced};
+use crate::call::lessons::Signature;
+use crate::call::second_runs::Footprint;
+use crate::framework::crossing::{Delivery, export};
+use crate::framework::handle::Framework;
+use crate::framework::streams::Reader;
+use crate::py::errors::{Label, raise};
+use crate::py::objects::{Object, helper};
+use crate::reach::walk::Survey;
+use crate::tree::flatten::Take;
+use crate::tree::structure::Tree;
 
 /// The spec that an array has once `receiver` has got it.
 fn received(py: Python<'_>, receiver: &Framework, spec: &Spec, label: Label<'_>) -> PyResult<Spec> {
@@ -37,25 +41,25 @@ impl Call {
         device: Device,
     ) -> PyResult<Vec<Spec>> {
         let (py, call) = (this.py(), this.get());
-        let (specs, sizes) = batching::row_specs(specs, &recipe.levels)?;
+        let (specs, sizes) = row_specs(specs, &recipe.levels)?;
         let known = lock(&call.inferred).iter().find(|(seen, _)| *seen == specs).cloned();
         let results = match known {
             Some((_, results)) => results,
             None => {
-                let (tree, results) = Self::probe(this, &specs, &recipe.active, device)?;
+                let (tree, results) = Self::find_results(this, &specs, &recipe.active, device)?;
                 call.set_result(tree);
                 lock(&call.inferred).push((specs, results.clone()));
                 results
             }
         };
         let receive = |(i, spec): (usize, &Spec)| {
-            let spec = batching::reshaped(spec, &[&sizes, spec.shape()].concat())?;
+            let spec = reshaped(spec, &[&sizes, spec.shape()].concat())?;
             received(py, call.source.get(), &spec, &|| call.output_label(py, i))
         };
         results.iter().enumerate().map(receive).collect()
     }
 
-    fn probe(
+    fn find_results(
         this: &Bound<'_, Self>,
         specs: &[Spec],
         active: &[bool],
@@ -69,7 +73,7 @@ impl Call {
             }
             return Ok(declared);
         }
-        let _span = call.span("infer");
+        let _span = call.span(py, "infer");
         let receive = |(i, spec)| received(py, call.framework(), spec, &|| call.input_label(py, i));
         let findings = call.as_traced(py, false, || {
             let specs = specs.iter().enumerate().map(receive).collect::<PyResult<_>>()?;
@@ -82,7 +86,7 @@ impl Call {
 
     fn note(&self, findings: &Object<'_>) -> PyResult<()> {
         let traced = Traced {
-            footprint: findings.getattr("footprint")?.unbind(),
+            footprint: Footprint(findings.getattr("footprint")?.unbind()),
             moment: findings.getattr("moment")?.unbind(),
             thread: thread::current().id(),
             is_ambient: OnceLock::new(),
@@ -110,8 +114,7 @@ impl Call {
         let Some(array) = lock(&self.given).get(input).map(|array| array.clone_ref(py)) else {
             return Ok(None);
         };
-        let source = self.source.get().adapter.bind(py).getattr("source")?;
-        let Some(value) = present(source.call_method1("known_value", (array,))?) else {
+        let Some(value) = self.source.get().source.known_value(array.bind(py))? else {
             return Ok(None);
         };
         let label = || self.input_label(py, input);
@@ -124,7 +127,7 @@ impl Call {
     }
 
     /// The tree and specs that `out=` gives for these arguments.
-    pub(super) fn declared(
+    pub fn declared(
         &self,
         py: Python<'_>,
         specs: Vec<Spec>,
@@ -143,7 +146,7 @@ impl Call {
         Ok(Some((Py::new(py, tree)?, specs.collect::<PyResult<_>>()?)))
     }
 
-    pub(super) fn check_declared(
+    pub fn check_declared(
         &self,
         py: Python<'_>,
         outputs: &[Outbound],

@@ -3,9 +3,8 @@
 use crossgrad_adapter::{Device, Dtype, Spec, Tensor, host};
 use pyo3::prelude::*;
 
-use crate::convert::on_host;
-use crate::crossing::Outbound;
-use crate::support::{Label, raise};
+use crate::array::outbound::Outbound;
+use crate::py::errors::{Label, raise};
 
 pub fn supports(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::F32 | Dtype::F64 | Dtype::C64 | Dtype::C128)
@@ -47,7 +46,7 @@ pub fn filled(spec: &Spec, number: [f64; 2], label: Label<'_>) -> PyResult<Outbo
 /// The real and imaginary part of a scalar.
 pub fn read(py: Python<'_>, scalar: &Outbound, label: Label<'_>) -> PyResult<[f64; 2]> {
     let mut number = [0.0; 2];
-    host::for_each_element(&on_host(py, scalar, label)?, |element| {
+    host::for_each_element(&scalar.on_host(py, label)?, |element| {
         let parts = element.chunks_exact(part_size(scalar.tensor.dtype()));
         parts.zip(&mut number).for_each(|(part, number)| *number = decode(part));
     });
@@ -90,4 +89,23 @@ fn accumulate<const SIZE: usize>(total: &mut [u8], term: &Tensor) {
             encode(decode(total) + decode(part), total);
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn complex_numbers_add_part_by_part_in_either_precision() {
+        for dtype in [Dtype::C64, Dtype::C128] {
+            let spec = Spec::new(&[3], dtype).unwrap();
+            let array = |number| filled(&spec, number, &String::new).ok().unwrap().tensor;
+            let total = sum(&array([1.5, -2.0]), &array([0.25, 8.0]), &String::new).unwrap();
+            let mut parts = Vec::new();
+            host::for_each_element(&total.ok().unwrap().tensor, |element| {
+                parts.extend(element.chunks(part_size(dtype)).map(decode));
+            });
+            assert_eq!(parts, [1.75, 6.0].repeat(3));
+        }
+    }
 }

@@ -1,21 +1,22 @@
-//! Carries a derivative from one stage's framework straight to the next, and sums at a fan-out.
+//! Carries a derivative from one call's framework straight to the next, and sums at a fan-out.
 
-use crossgrad_adapter::{CopyReason, Dtype};
+use crossgrad_adapter::Dtype;
 use crossgrad_tape::{Mode, Rules};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt};
 
-use super::numbers;
-use super::stage::Stage;
-use super::tracked::{Value, snapshot};
-use crate::aliasing::mark_overlaps;
-use crate::crossing::{Delivery, Outbound, export};
-use crate::framework::{Framework, framework_of};
-use crate::node::{check_spec, export_derivative, pass_name};
-use crate::streams::{Caller, Reader};
-use crate::support::{Label, Object, type_name};
+use crate::array::outbound::Outbound;
+use crate::engine::link::Link;
+use crate::engine::numbers;
+use crate::engine::value::Value;
+use crate::framework::crossing::{Delivery, export};
+use crate::framework::handle::Framework;
+use crate::framework::kinds::framework_of;
+use crate::framework::streams::Reader;
+use crate::op::pass::{Destination, Pass, check_spec, each, first_order};
+use crate::py::errors::Label;
+use crate::py::objects::{Object, type_name};
 
 /// A tangent, or a cotangent in the runtime's convention.
 #[derive(Clone)]
@@ -34,11 +35,10 @@ pub fn adjoint<'py>(
     mode: Mode,
     dtype: Dtype,
 ) -> PyResult<Object<'py>> {
-    let py = array.py();
     if mode == Mode::Jvp || !dtype.is_complex() {
         return Ok(array);
     }
-    owner.arrays.bind(py).call_method1(intern!(py, "adjoint"), (array,))
+    owner.arrays.adjoint(array)
 }
 
 impl<'py> Derivative<'py> {
@@ -100,72 +100,41 @@ pub struct AcrossFrameworks<'py>(pub Python<'py>);
 impl<'py> AcrossFrameworks<'py> {
     fn through(
         &self,
-        stage: &Stage,
+        link: &Link,
         mode: Mode,
         seeds: Flow<'py>,
         wrt: &[bool],
     ) -> PyResult<Flow<'py>> {
-        let (py, node) = (self.0, stage.node.get());
-        let (call, target) = (node.call(), node.call().function().framework.bind(py));
-        stage.check_unedited(py)?;
-        // Each stage's memory returns before the next one needs its own.
-        crate::gate::drain(py);
-        let _pass = call.span(pass_name(mode));
-        let (seed_slots, result_slots) = mode.orient(&node.inputs, &node.outputs);
-        let caller = Caller::of(seeds.iter().flatten().map(|seed| &seed.data));
-        // A result may be a view of a seed that others use.
-        let shared = seeds.iter().flatten().filter(|seed| seed.data.fragile.is_some());
-        let shared: Vec<_> = shared.map(|seed| seed.data.tensor.span()).collect();
-        let mut results = call.in_pass(py, caller, || {
-            let cross = |(i, seed): (usize, Option<Derivative<'py>>)| {
-                let Some(seed) = seed else { return Ok(None) };
-                let (slot, label) = (&seed_slots[i], || node.label(py, mode, true, i));
-                let delivery = Delivery::to_body_of(call.function()).on(Some(slot.target_device));
-                let data = numbers::conform(py, seed.data, slot.spec.dtype(), &label)?;
-                data.deliver(py, delivery, &label).map(Some)
-            };
-            let seeds = seeds.into_iter().enumerate().map(cross).collect::<PyResult<_>>()?;
-            let take = |(i, result): (usize, Option<Object<'py>>)| {
-                let Some(result) = result else {
-                    return Ok(None);
-                };
-                let (reader, label) =
-                    (Reader::Framework(target.get()), || node.label(py, mode, false, i));
-                let mut data = export_derivative(&result, &result_slots[i].spec, reader, &label)?;
-                // The same rule may run again, into the same buffer, before this is read.
-                if data.fragile == Some(CopyReason::Retained) {
-                    data = snapshot(py, data, target.get(), &label)?;
-                }
-                Ok(Some(Derivative { data, holder: Some(target.clone()) }))
-            };
-            let results = node.sweep(py, mode, seeds, wrt)?;
-            results.into_iter().enumerate().map(take).collect::<PyResult<Flow<'py>>>()
+        let (py, node) = (self.0, link.node.get());
+        link.check_unedited(py)?;
+        let pass = Pass { node, mode: Some(mode), loan: None, destination: Destination::Tape };
+        let _span = pass.begin(py);
+        let seeds = each(seeds, |i, seed| {
+            let dtype = pass.ports().0[i].spec.dtype();
+            numbers::conform(py, seed.data, dtype, &|| pass.label(py, true, i))
         })?;
-        let primals = node.inputs.iter().chain(&node.outputs).map(|slot| slot.span.clone());
-        mark_overlaps(
-            results.iter_mut().flatten().map(|result| &mut result.data),
-            primals.chain(shared),
-        );
-        Ok(results)
+        let holder = node.call().function().framework.bind(py);
+        let results = first_order(py, &pass, mode, seeds, wrt)?;
+        each(results, |_, data| Ok(Derivative { data, holder: Some(holder.clone()) }))
     }
 }
 
-impl<'py> Rules<Py<Stage>> for AcrossFrameworks<'py> {
+impl<'py> Rules<Py<Link>> for AcrossFrameworks<'py> {
     type Value = Derivative<'py>;
     type Error = PyErr;
 
     fn vjp(
         &mut self,
-        stage: &Py<Stage>,
+        link: &Py<Link>,
         cotangents: Flow<'py>,
         wanted: &[bool],
     ) -> PyResult<Flow<'py>> {
-        self.through(stage.get(), Mode::Vjp, cotangents, wanted)
+        self.through(link.get(), Mode::Vjp, cotangents, wanted)
     }
 
-    fn jvp(&mut self, stage: &Py<Stage>, tangents: Flow<'py>) -> PyResult<Flow<'py>> {
-        let stage = stage.get();
-        self.through(stage, Mode::Jvp, tangents, &stage.node.get().active)
+    fn jvp(&mut self, link: &Py<Link>, tangents: Flow<'py>) -> PyResult<Flow<'py>> {
+        let link = link.get();
+        self.through(link, Mode::Jvp, tangents, &link.node.get().active)
     }
 
     fn add(&mut self, left: Derivative<'py>, right: Derivative<'py>) -> PyResult<Derivative<'py>> {

@@ -3,14 +3,16 @@
 use std::cell::Cell;
 use std::sync::Mutex;
 
+use crossgrad_adapter::lock;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
-use super::{Listener, to_dict};
-use crate::support::{Object, helper, lock};
+use crate::py::objects::{Object, helper};
+use crate::trace::listeners::Listener;
+use crate::trace::record::to_dict;
 
 const NOT_SET: i32 = 0;
 const DEBUG: i32 = 10;
@@ -52,7 +54,7 @@ pub fn poll(py: Python<'_>) {
     });
     let mut listener = lock(&LISTENER);
     if wanted != listener.is_some() {
-        *listener = wanted.then(Listener::new);
+        *listener = wanted.then(Listener::start);
     }
 }
 
@@ -64,7 +66,7 @@ pub fn flush(py: Python<'_>) {
     if IS_FLUSHING.replace(true) {
         return;
     }
-    let take = |listener: &Listener| std::mem::take(&mut lock(&listener.0).records);
+    let take = |listener: &Listener| std::mem::take(&mut listener.inbox().records);
     let records = lock(&LISTENER).as_ref().map(take).unwrap_or_default();
     let logged = records.iter().try_for_each(|record| {
         helper!(py, "_trace", "log")?.call1((logger(py)?, to_dict(py, record)?)).map(drop)

@@ -2,33 +2,18 @@
 
 use std::cell::RefCell;
 use std::fmt::Debug;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use tracing::field::{self, Visit};
+use tracing::field::Visit;
 use tracing::level_filters::LevelFilter;
-use tracing::span::{self, Attributes, Id};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::span::{Attributes, Id};
+use tracing::{Event, Metadata, Subscriber, field, span};
 
-use super::{IS_ON, publish};
-
-#[derive(Clone)]
-pub enum Field {
-    Text(Arc<str>),
-    Number(i64),
-    Flag(bool),
-}
-
-pub struct Record {
-    /// A span's name, or an event's message.
-    pub kind: String,
-    pub start: Duration,
-    pub length: Duration,
-    pub thread: u64,
-    /// Those of the span around it, and then its own.
-    pub fields: Vec<(&'static str, Field)>,
-}
+use crate::trace::listeners::{is_heard, publish};
+use crate::trace::record::{Field, Record};
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 static THREADS: AtomicU64 = AtomicU64::new(0);
@@ -86,15 +71,20 @@ impl Visit for Record {
     }
 }
 
-pub struct Collector;
+pub fn install() {
+    // This library has a `tracing` of its own, so the default is free unless it is loaded twice.
+    let _ = tracing::subscriber::set_global_default(Collector);
+}
+
+struct Collector;
 
 impl Subscriber for Collector {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
-        IS_ON.load(Relaxed)
+        is_heard()
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(if IS_ON.load(Relaxed) { LevelFilter::DEBUG } else { LevelFilter::OFF })
+        Some(if is_heard() { LevelFilter::DEBUG } else { LevelFilter::OFF })
     }
 
     fn new_span(&self, attributes: &Attributes<'_>) -> Id {

@@ -1,16 +1,20 @@
 //! Takes the arrays out of a nested value.
 
+use std::sync::OnceLock;
+
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyList, PyString, PyTuple, PyType};
 
-use super::{Container, Fault, Part, Tree};
-use crate::engine::Tracked;
-use crate::framework::{Framework, Kind, classify};
-use crate::ingest::describes_memory;
-use crate::spec::PySpec;
-use crate::support::{Object, helper, present, type_name};
-use crate::word_map::mix;
+use crate::array::ingest::describes_memory;
+use crate::array::spec::PySpec;
+use crate::framework::handle::Framework;
+use crate::framework::kinds::{Kind, classify};
+use crate::py::objects::{Object, type_name};
+use crate::tree::container::{Container, entries, split_builtin, split_custom};
+use crate::tree::fault::Fault;
+use crate::tree::hashing::mix;
+use crate::tree::structure::{Part, Tree};
 
 const MAX_DEPTH: usize = 200;
 const MAX_ARRAYS: usize = 1_000_000;
@@ -34,10 +38,24 @@ pub enum Take<'a> {
     Memory,
     Specs,
     /// The engine's tracked values, and the arrays that must cross or be guarded for this target.
-    Stage(&'a Framework),
+    Taped(&'a Framework),
     Tracked,
     /// Every leaf but `None`, whether or not it is an array.
     Leaves,
+}
+
+/// The type of the engine's tracked values, and the fault for one that stands among plain arrays.
+static TRACKED: OnceLock<(Py<PyType>, Misplaced)> = OnceLock::new();
+
+type Misplaced = fn(&Object<'_>) -> Fault;
+
+pub fn set_tracked(class: Py<PyType>, misplaced: Misplaced) {
+    TRACKED.get_or_init(|| (class, misplaced));
+}
+
+fn tracked(value: &Object<'_>) -> Option<Misplaced> {
+    let (class, misplaced) = TRACKED.get()?;
+    (value.get_type_ptr() == class.as_ptr().cast()).then_some(*misplaced)
 }
 
 struct Flattener<'a, 'py> {
@@ -90,32 +108,6 @@ impl Tree {
     }
 }
 
-fn entries<'py>(dict: &Bound<'py, PyDict>) -> (Container, Vec<Object<'py>>) {
-    let (keys, values) = dict.iter().map(|(key, value)| (key.unbind(), value)).unzip();
-    (Container::Dict(keys), values)
-}
-
-fn split_builtin<'py>(value: &Object<'py>) -> Option<(Container, Vec<Object<'py>>)> {
-    if let Ok(tuple) = value.cast_exact::<PyTuple>() {
-        Some((Container::Tuple, tuple.iter().collect()))
-    } else if let Ok(list) = value.cast_exact::<PyList>() {
-        Some((Container::List, list.iter().collect()))
-    } else {
-        value.cast_exact::<PyDict>().ok().map(entries)
-    }
-}
-
-pub(super) fn split_custom<'py>(
-    value: &Object<'py>,
-) -> PyResult<Option<(Container, Vec<Object<'py>>)>> {
-    let Some(split) = present(helper!(value.py(), "_runtime.containers", "split")?.call1((value,))?) else {
-        return Ok(None);
-    };
-    let (children, labels, rebuild) = split.extract()?;
-    let class = value.get_type().unbind();
-    Ok(Some((Container::Custom { class, labels, rebuild }, children)))
-}
-
 impl<'a, 'py> Flattener<'a, 'py> {
     fn new(take: Take<'a>) -> Self {
         Self {
@@ -143,9 +135,9 @@ impl<'a, 'py> Flattener<'a, 'py> {
             (Kind::Array(owner), _) => self.takes(value, owner.get())?,
             (Kind::Number(owner), Take::Results(target)) => owner.get().is(target),
             (Kind::Atom | Kind::Number(_), _) => false,
-            (Kind::Other, take) if let Ok(tracked) = value.cast_exact::<Tracked>() => match take {
-                Take::Stage(_) | Take::Tracked | Take::Leaves => true,
-                _ => return Err(tracked.get().misplaced()),
+            (Kind::Other, take) if let Some(misplaced) = tracked(value) => match take {
+                Take::Taped(_) | Take::Tracked | Take::Leaves => true,
+                _ => return Err(misplaced(value)),
             },
             (Kind::Other, Take::Specs) if value.is_instance_of::<PySpec>() => true,
             (Kind::Other, Take::Memory) if describes_memory(value)? => true,
@@ -195,10 +187,10 @@ impl<'a, 'py> Flattener<'a, 'py> {
             }
             Take::Only(framework) => Ok(owner.is(framework)),
             Take::Every | Take::Memory | Take::Leaves => Ok(true),
-            Take::Stage(target) if owner.is(target) => {
+            Take::Taped(target) if owner.is(target) => {
                 Ok(target.profile.mutable && self.objects == 0)
             }
-            Take::Stage(_) => Ok(true),
+            Take::Taped(_) => Ok(true),
             Take::Tracked => Ok(false),
             Take::Specs => {
                 Err(Fault::of::<PyTypeError>("is an array, not a crossgrad.Spec".into()))

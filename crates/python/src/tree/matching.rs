@@ -6,10 +6,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
-use super::flatten::split_custom;
-use super::{Container, Fault, Part, Tree};
-use crate::invoke::items;
-use crate::support::{Object, type_name};
+use crate::py::invoke::items;
+use crate::py::objects::{Object, type_name};
+use crate::tree::container::{Container, split_custom};
+use crate::tree::fault::Fault;
+use crate::tree::structure::{Part, Tree};
 
 impl Tree {
     /// The parts of `value` that stand where this tree has arrays. If `exact`, its other leaves

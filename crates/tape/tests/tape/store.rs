@@ -117,15 +117,15 @@ fn a_sweep_spares_living_keys_and_the_running_program() {
 }
 
 #[test]
-fn the_budget_evicts_oldest_first_and_spares_pins() {
+fn the_budget_evicts_oldest_first_and_spares_owned_entries() {
     let mut store = Store::new(3 * MIB, 0);
-    let pin = store.pin(99);
+    let owned = store.insert_owned(99);
     let gone: Vec<_> = (0..5).flat_map(|i| forward(&mut store, 0, i).1).collect();
     assert_eq!(gone, [0, 1]);
     assert_eq!(store.set_budget(MIB), [2, 3]);
     assert_eq!(store.insert(5, 2 * MIB, 0).1, [4, 5]);
-    assert_eq!((store.bytes(), store.fetch(pin, 7)), (0, Some(&99)));
-    assert_eq!((store.remove(pin), store.remove(pin)), (Some(99), None));
+    assert_eq!((store.bytes(), store.fetch(owned, 7)), (0, Some(&99)));
+    assert_eq!((store.remove(owned), store.remove(owned)), (Some(99), None));
     assert!(store.is_empty());
 }
 
@@ -149,7 +149,7 @@ fn a_key_reaches_its_own_payload_or_nothing_and_each_payload_leaves_once() {
     for seed in 0..50 {
         let random = &mut Random::new(seed);
         let mut store = Store::new(8 * MIB, random.word());
-        let mut issued: Vec<(Key, u64)> = vec![(store.pin(0), 0)];
+        let mut issued: Vec<(Key, u64)> = vec![(store.insert_owned(0), 0)];
         assert_eq!(store.remove(issued[0].0), Some(0));
         let mut sizes = BTreeMap::new();
         for _ in 0..500 {

@@ -32,8 +32,22 @@ def _address(symbol: str) -> int | None:
     return ctypes.cast(_function(symbol), ctypes.c_void_p).value
 
 
+def _swaps_variables(collect: Callable[..., Any], update: Callable[..., Any]) -> bool:
+    for types in map(types_of, BACKENDS[:1]):
+        with dr.resume_grad():
+            old, new = (types.TensorXf(types.Float(value, value), (2, 1)) for value in (0, 1))
+            dr.enable_grad(new)
+            index = new.array.index_ad << 32 | new.array.index
+            made = update(old, (index,))
+            is_swapped = collect(new) == collect(made) == [index] != collect(old)
+        if not is_swapped or type(made) is not type(old) or made.shape != old.shape:
+            return False
+    return True
+
+
 def _connect() -> DrJit | None:
-    if not _libraries or not BACKENDS:
+    collect, update = together("drjit.detail", "collect_indices update_indices", _swaps_variables)
+    if not _libraries or not BACKENDS or collect is None:
         return None
     kinds = [
         (getattr(types_of(backend), name), dtype, backend == dr.JitBackend.CUDA)
@@ -41,11 +55,7 @@ def _connect() -> DrJit | None:
         for dtype, name in TENSOR_NAMES.items()
         if dtype.startswith("float")
     ]
-    types = types_of(BACKENDS[0])
-    with dr.resume_grad():
-        sample = types.TensorXf(types.Float(0), (1,))
-        dr.enable_grad(sample)
-    return DrJit.connect(dr, _address, sample, kinds, DEFERRING)
+    return DrJit.connect(dr, _address, (collect, update), kinds, DEFERRING)
 
 
 def _public_flags() -> int:

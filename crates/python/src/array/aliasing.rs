@@ -1,0 +1,66 @@
+//! Finds results that share memory with other arrays, which a write to them would corrupt.
+
+use std::ops::Range;
+
+use crossgrad_adapter::CopyReason;
+
+use crate::array::outbound::Outbound;
+
+/// Marks each result that overlaps one of `others`, or a result that stays unmarked.
+pub fn mark_overlaps<'a>(
+    results: impl Iterator<Item = &'a mut Outbound>,
+    others: impl Iterator<Item = Range<usize>>,
+) {
+    let results = results.map(|result| (result.tensor.span(), Some(result)));
+    let mut spans: Vec<_> = others.map(|span| (span, None)).chain(results).collect();
+    spans.retain(|(span, _)| !span.is_empty());
+    spans.sort_by_key(|(span, _)| span.start);
+    let mut rest = &mut spans[..];
+    while let Some((first, _)) = rest.first() {
+        let mut end = first.end;
+        let overlapping = rest.iter().take_while(|(span, _)| {
+            let overlaps = span.start < end;
+            end = if overlaps { end.max(span.end) } else { end };
+            overlaps
+        });
+        let length = overlapping.count();
+        let (cluster, later) = rest.split_at_mut(length);
+        let spared = usize::from(cluster.iter().all(|(_, result)| result.is_some()));
+        for result in cluster.iter_mut().filter_map(|(_, result)| result.as_mut()).skip(spared) {
+            result.fragile.get_or_insert(CopyReason::Aliased);
+        }
+        rest = later;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crossgrad_adapter::{Device, Dtype, Layout, Spec, Tensor};
+
+    use super::*;
+
+    /// Which results are marked, where each is a range of one buffer.
+    fn marks(results: &[Range<usize>], others: &[Range<usize>]) -> Vec<bool> {
+        let memory = std::sync::Arc::new([0u8; 64]);
+        let start = memory.as_ptr() as usize;
+        let view = |range: &Range<usize>| {
+            let spec = Spec::new(&[range.len() as i64], Dtype::U8).unwrap();
+            let layout = Layout::new(spec, None, start + range.start, Device::Host).unwrap();
+            // SAFETY: the range lies in the buffer, which the tensor keeps alive.
+            Outbound::ready_on(unsafe { Tensor::new(layout, true, memory.clone()) }, None)
+        };
+        let mut results: Vec<_> = results.iter().map(view).collect();
+        mark_overlaps(results.iter_mut(), others.iter().map(|x| start + x.start..start + x.end));
+        results.iter().map(|result| result.fragile.is_some()).collect()
+    }
+
+    #[test]
+    fn one_of_several_overlapping_results_may_be_shared() {
+        assert_eq!(marks(&[0..8, 4..12, 10..14, 14..20], &[]), [false, true, true, false]);
+    }
+
+    #[test]
+    fn none_that_overlaps_another_array_may_be() {
+        assert_eq!(marks(&[0..8, 8..16, 30..30], &[7..8, 24..40]), [true, false, false]);
+    }
+}

@@ -1,0 +1,200 @@
+//! The user's function with flat inputs and outputs, as a target runs it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
+
+use crossgrad_adapter::{CopyPolicy, lock};
+use crossgrad_tape::Mask;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::call::invocation::Call;
+use crate::call::lessons::{Lesson, Signature};
+use crate::framework::crossing::{Delivery, export};
+use crate::framework::kinds::framework_of;
+use crate::framework::streams::Reader;
+use crate::py::objects::{Object, has_other_references, type_name};
+use crate::tree::flatten::Take;
+use crate::tree::structure::Tree;
+
+/// What the guard of one run, and of its rows, has let the body see of the caller's memory.
+#[derive(Default)]
+pub struct Exposure {
+    /// The lessons under which some arguments were not copied.
+    pub lessons: Mutex<Vec<Arc<Lesson>>>,
+    /// Whether no argument may be shared, since a write could be neither seen nor ruled out.
+    pub is_blind: Mutex<bool>,
+}
+
+#[pyclass(module = "crossgrad._core", frozen)]
+pub struct Body {
+    pub call: Py<Call>,
+    pub levels: Vec<Mask>,
+    pub signature: Signature,
+    pub lesson: Arc<Lesson>,
+    pub exposure: Arc<Exposure>,
+    /// The tree that the result must have, once it is declared or compiled in.
+    expected: Option<Py<Tree>>,
+    /// A trial's arguments are its own, and it teaches nothing about what the body writes.
+    pub is_trial: bool,
+    /// A function that the target runs in place of the user's, and the body to report back to.
+    substitute: Option<(Py<PyAny>, Py<Body>)>,
+    result: Mutex<Option<Py<Tree>>>,
+    /// The addresses of the last run's outputs that something else refers to as well.
+    held: Mutex<Vec<usize>>,
+}
+
+impl Body {
+    pub fn new(
+        call: Py<Call>,
+        levels: Vec<Mask>,
+        signature: Signature,
+        expected: Option<Py<Tree>>,
+    ) -> Self {
+        Self {
+            lesson: call.get().function().lessons.of(signature),
+            signature,
+            exposure: Arc::default(),
+            call,
+            levels,
+            expected,
+            is_trial: false,
+            substitute: None,
+            result: Mutex::default(),
+            held: Mutex::default(),
+        }
+    }
+
+    pub fn trial(call: Py<Call>, signature: Signature, expected: Option<Py<Tree>>) -> Self {
+        Self { is_trial: true, ..Self::new(call, Vec::new(), signature, expected) }
+    }
+
+    /// The same call, inside its `skipped` outermost batches.
+    pub fn inner(&self, py: Python<'_>, skipped: usize) -> Self {
+        let expected = self.expected.as_ref().map(|tree| tree.clone_ref(py));
+        let levels = self.levels[skipped..].to_vec();
+        let substitute = self.substitute.as_ref();
+        let signature = self.levels[..skipped].iter().fold(self.signature, |s, m| s.in_batch(m));
+        Self {
+            exposure: Arc::clone(&self.exposure),
+            substitute: substitute
+                .map(|(function, body)| (function.clone_ref(py), body.clone_ref(py))),
+            ..Self::new(self.call.clone_ref(py), levels, signature, expected)
+        }
+    }
+
+    pub fn result_tree(&self, py: Python<'_>) -> PyResult<Py<Tree>> {
+        self.result(py).ok_or_else(|| {
+            let name = self.call.get().name();
+            PyRuntimeError::new_err(format!("{name}: the target's adapter did not run the body."))
+        })
+    }
+
+    pub fn is_held(&self, output: &Object<'_>) -> bool {
+        lock(&self.held).binary_search(&(output.as_ptr() as usize)).is_ok()
+    }
+
+    pub fn invoke<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        kwargs: &Bound<'py, PyDict>,
+    ) -> PyResult<Vec<Object<'py>>> {
+        let (py, call) = (args.py(), self.call.get());
+        let framework = call.framework();
+        let value = self.function().bind(py).call(args, Some(kwargs).filter(|k| !k.is_empty()))?;
+        let (tree, mut outputs) = self.flatten_result(value)?;
+        for (i, output) in outputs.iter_mut().enumerate() {
+            // A NumPy constant, which this target takes for an array of its own.
+            if framework_of(output)?.is_some_and(|owner| !owner.get().is(framework)) {
+                let label = || format!("{}: {}", call.name(), tree.get().path(py, "result", i));
+                let delivery = Delivery::to(framework).under(CopyPolicy::Always);
+                *output = export(output, Reader::Framework(framework), &label)?
+                    .deliver(py, delivery, &label)?;
+            }
+        }
+        let held = outputs.iter().filter(|output| has_other_references(output));
+        let mut held: Vec<_> = held.map(|output| output.as_ptr() as usize).collect();
+        held.sort_unstable();
+        *lock(&self.held) = held;
+        if let Some((_, original)) = &self.substitute {
+            original.get().set_result(Some(tree.clone_ref(py)));
+        }
+        self.set_result(Some(tree));
+        Ok(outputs)
+    }
+
+    pub fn function(&self) -> &Py<PyAny> {
+        match &self.substitute {
+            Some((function, _)) => function,
+            None => &self.call.get().function().function,
+        }
+    }
+
+    pub fn result(&self, py: Python<'_>) -> Option<Py<Tree>> {
+        lock(&self.result).as_ref().map(|tree| tree.clone_ref(py))
+    }
+
+    pub fn set_result(&self, tree: Option<Py<Tree>>) {
+        let replaced = std::mem::replace(&mut *lock(&self.result), tree);
+        drop(replaced);
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.call)?;
+        visit.call(&self.expected)?;
+        if let Some((function, original)) = &self.substitute {
+            visit.call(function)?;
+            visit.call(original)?;
+        }
+        visit.call(&*lock(&self.result))
+    }
+
+    /// This call with an equivalent function, whose runs set this body's result too.
+    pub fn with_function(this: &Bound<'_, Self>, function: Py<PyAny>) -> Self {
+        Self {
+            substitute: Some((function, this.clone().unbind())),
+            ..this.get().inner(this.py(), 0)
+        }
+    }
+
+    /// Extends a hash of the arguments' tree by the batching and the expected result.
+    pub fn plan_key(&self, arguments: u64) -> u64 {
+        if self.levels.is_empty() && self.expected.is_none() {
+            return arguments;
+        }
+        let mut hasher = DefaultHasher::new();
+        let expected = self.expected.as_ref().map(|tree| tree.get().structure);
+        (arguments, &self.levels, expected).hash(&mut hasher);
+        hasher.finish()
+    }
+
+    fn flatten_result<'py>(&self, value: Object<'py>) -> PyResult<(Py<Tree>, Vec<Object<'py>>)> {
+        let (py, call) = (value.py(), self.call.get());
+        let take = Take::Results(call.framework());
+        let (tree, outputs) = Tree::of(&value, take, call.name(), "result")?;
+        let Some(expected) = &self.expected else {
+            return Ok((Py::new(py, tree)?, outputs));
+        };
+        let ending = match call.function().out {
+            Some(_) => ". Make out= describe the whole result.",
+            None => {
+                ". A compiled call's result must keep its structure and its leaves other than \
+                 arrays: return data as arrays, or declare the result with out=."
+            }
+        };
+        let root = format!("{}: result", call.name());
+        let picked =
+            expected.get().pick(&value, true).map_err(|fault| fault.raise(&root, ending))?;
+        for (i, output) in picked.iter().enumerate() {
+            if framework_of(output)?.is_none() {
+                let (path, found) = (expected.get().path(py, &root, i), type_name(output));
+                let message =
+                    format!("{path} is of type {found}, where an array was expected{ending}");
+                return Err(PyValueError::new_err(message));
+            }
+        }
+        Ok((expected.clone_ref(py), picked))
+    }
+}

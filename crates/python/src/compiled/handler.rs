@@ -1,0 +1,192 @@
+//! Runs a site on XLA's own buffers, for the FFI handler.
+
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossgrad_adapter::cuda::{Owner, Stream};
+use crossgrad_adapter::xla::Frame;
+use crossgrad_adapter::{CopyReason, Device, Error, Tensor, cuda, transfer, xla};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::array::narrowing::check_fit;
+use crate::array::outbound::{Outbound, join_since, report_crossing};
+use crate::compiled::derivatives::Saved;
+use crate::compiled::site::Site;
+use crate::framework::streams::Reader;
+use crate::op::keys::{Words, key_tensor, read_key};
+use crate::op::residuals::IN_FLIGHT;
+use crate::py::errors::{expect_count, raise};
+use crate::py::gate;
+use crate::py::objects::{helper, with};
+
+pub fn install() {
+    xla::set_runner(run);
+}
+
+/// The site whose one result is the handle of the stream that runs it, as two words.
+pub const STREAM_PROBE: i64 = -1;
+
+/// The site that a program passes once in each run, if its runtime gives all runs the id 0.
+pub const NEW_RUN: i64 = -2;
+static COUNTED_RUN: AtomicI64 = AtomicI64::new(-1);
+
+fn name_stream(stream: Stream, results: &[Tensor]) -> Result<(), String> {
+    let words = [stream.raw as u32, (stream.raw as u64 >> 32) as u32];
+    match results {
+        [buffer] if buffer.spec().nbytes() == size_of_val(&words) => {
+            // SAFETY: the result buffer is ours alone until its stream moves on.
+            unsafe { cuda::write_words(&words, buffer, stream) }.map_err(|e| e.to_string())
+        }
+        _ => Err("crossgrad: the stream's buffer has the wrong type".into()),
+    }
+}
+
+fn run(frame: &Frame) -> Result<(), String> {
+    if let (STREAM_PROBE, Some(stream)) = (frame.site, frame.stream) {
+        return name_stream(stream, &frame.results);
+    }
+    if frame.site == NEW_RUN {
+        COUNTED_RUN.fetch_sub(1, Relaxed);
+        return Ok(());
+    }
+    let permit = gate::enter().ok_or("crossgrad: the interpreter is exiting")?;
+    permit.attach(|py| {
+        IN_FLIGHT.fetch_add(1, Relaxed);
+        let outcome = execute(py, frame).map_err(|error| {
+            // Before Python 3.12, only `into_value` attaches the traceback.
+            let text = helper!(py, "_runtime.errors", "exception_text").and_then(|describe| {
+                describe.call1((error.clone_ref(py).into_value(py),))?.extract()
+            });
+            text.unwrap_or_else(|_| error.to_string())
+        });
+        IN_FLIGHT.fetch_sub(1, Relaxed);
+        gate::drain(py);
+        outcome
+    })
+}
+
+fn execute(py: Python<'_>, frame: &Frame) -> PyResult<()> {
+    let site = Site::find(py, frame.site)?;
+    let _restore = site.get().subnormals.apply();
+    match site.get().call().source.get().source.callback(py)? {
+        Some(scope) => with(&scope, || execute_site(py, site.get(), frame)),
+        None => execute_site(py, site.get(), frame),
+    }
+}
+
+fn execute_site(py: Python<'_>, site: &Site, frame: &Frame) -> PyResult<()> {
+    if let Some(stream) = frame.stream {
+        // A nested call then has no need to ask for it by a program of its own.
+        site.call().source.get().streams.note(stream);
+    }
+    let reader = Reader::Stream(frame.stream);
+    let borrow = |tensors: &[Tensor]| -> Vec<_> {
+        tensors
+            .iter()
+            .map(|tensor| Outbound::ready_on(tensor.clone(), frame.stream).owned_by(Owner::Program))
+            .collect()
+    };
+    let run = if frame.run == 0 { COUNTED_RUN.load(Relaxed) } else { frame.run };
+    site.begin(py, Some(run), |loan| {
+        if site.is_call() {
+            let (ticket, inputs) = site.split_call(&frame.arguments)?;
+            let ticket = ticket.first().map(|ticket| read(py, frame, ticket)).transpose()?;
+            let (outcome, keys) = site.run_call(py, ticket, borrow(inputs), loan, reader)?;
+            expect_count("results", frame.results.len(), outcome.outputs.len() + keys.len())?;
+            let buffers = &frame.results[outcome.outputs.len()..];
+            for (&key, buffer) in keys.iter().zip(buffers) {
+                write_key(frame, key, buffer)?;
+            }
+            if site.keyed {
+                site.op().ledger.note_written(run, buffers[0].address(), keys[0]);
+            }
+            return write_results(py, site, frame, outcome.outputs);
+        }
+        let [witnesses, primals, seeds] = site.split(&frame.arguments)?;
+        let saved = Saved {
+            addresses: Some(primals.iter().map(Tensor::address).collect()),
+            export: || Ok((borrow(witnesses), borrow(primals))),
+        };
+        let key = find_key(py, site, frame, run)?;
+        let results = match site.run_derivative(py, key, saved, borrow(seeds), loan, reader)? {
+            Some(results) => results.into_iter().map(|(result, _)| result).collect(),
+            None => zeros_for(frame)?,
+        };
+        expect_count("results", frame.results.len(), results.len())?;
+        write_results(py, site, frame, results)
+    })
+}
+
+fn zeros_for(frame: &Frame) -> PyResult<Vec<Outbound>> {
+    let zeros = |buffer: &Tensor| {
+        let zeros = transfer::zeros(buffer.spec(), buffer.device(), frame.stream);
+        let zeros = zeros.map_err(|error| raise(&error, &|| "A zero derivative".into()))?;
+        Ok(Outbound::ready_on(zeros, frame.stream))
+    };
+    frame.results.iter().map(zeros).collect()
+}
+
+fn write_key(frame: &Frame, key: Words, buffer: &Tensor) -> PyResult<()> {
+    let words = key_tensor(key)?;
+    if buffer.spec() != words.spec() {
+        return Err(PyValueError::new_err("crossgrad: the key's buffer has the wrong type."));
+    }
+    // SAFETY: the result buffer is ours alone until the handler returns, or its stream moves on.
+    let written = unsafe {
+        match frame.stream {
+            Some(stream) => cuda::write_words(&key, buffer, stream),
+            None => transfer::copy_into(&words, buffer, None).map(|_| ()),
+        }
+    };
+    written.map_err(|error| raise(&error, &|| "A key".into()))
+}
+
+fn find_key(py: Python<'_>, site: &Site, frame: &Frame, run: i64) -> PyResult<Words> {
+    let buffer = &frame.arguments[0];
+    if buffer.device() != Device::Host
+        && let Some(key) = site.op().ledger.written_at(run, buffer.address())
+    {
+        return Ok(key);
+    }
+    read(py, frame, buffer)
+}
+
+fn read(py: Python<'_>, frame: &Frame, buffer: &Tensor) -> PyResult<Words> {
+    read_key(&Outbound::ready_on(buffer.clone(), frame.stream).on_host(py, &|| "A key".into())?)
+}
+
+fn write_results(
+    py: Python<'_>,
+    site: &Site,
+    frame: &Frame,
+    results: Vec<Outbound>,
+) -> PyResult<()> {
+    for (i, (result, buffer)) in results.into_iter().zip(&frame.results).enumerate() {
+        let label = || site.result_label(py, i);
+        let (tensor, ready) = (&result.tensor, result.ready);
+        if tensor.shape() != buffer.shape()
+            || (tensor.dtype() != buffer.dtype() && !site.narrows(tensor.dtype(), buffer.dtype()))
+        {
+            return Err(site.call().unexpected(&label(), tensor.spec(), buffer.spec()));
+        }
+        report_crossing(tensor, &site.call().source.get().name, Some(CopyReason::Borrowed), &label);
+        if let Some(stream) = frame.stream {
+            join_since(ready, &mut { result.since }, stream, &label)?;
+        }
+        let stream = frame.stream.or(ready);
+        // SAFETY: the result buffer is ours alone until the handler returns, or its stream moves on.
+        let fit = unsafe { transfer::copy_into(tensor, buffer, stream) };
+        let dtype = tensor.dtype();
+        result.copied(frame.stream);
+        let lossy = || Error::Narrowing {
+            dtype,
+            setting: site.disabled_64_bit.clone().unwrap_or_default(),
+        };
+        let fit = fit.map_err(|error| raise(&error, &label))?;
+        if dtype != buffer.dtype() {
+            check_fit(fit, Some(&site.call().function().lessons.has_narrowed), lossy, &label)?;
+        }
+    }
+    Ok(())
+}

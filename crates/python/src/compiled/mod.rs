@@ -1,0 +1,8 @@
+//! Operations in compiled programs.
+
+pub mod arrays;
+pub mod calls;
+pub mod derivatives;
+pub mod handler;
+pub mod lending;
+pub mod site;

@@ -1,0 +1,39 @@
+//! An adapter's `Source`.
+
+use pyo3::prelude::*;
+
+use crate::py::invoke::{Invoke, ask, items};
+use crate::py::objects::{Object, present};
+
+pub struct Source {
+    object: Py<PyAny>,
+    bind: Py<PyAny>,
+    callback: Py<PyAny>,
+}
+
+impl Source {
+    pub fn new(object: &Object<'_>) -> PyResult<Self> {
+        Ok(Self {
+            object: object.clone().unbind(),
+            bind: object.getattr("bind")?.unbind(),
+            callback: object.getattr("callback")?.unbind(),
+        })
+    }
+
+    pub fn bind<'py>(
+        &self,
+        op: &Object<'py>,
+        arrays: &[Object<'py>],
+    ) -> PyResult<Vec<Object<'py>>> {
+        items(&self.bind.bind(op.py()).invoke((op, arrays))?)
+    }
+
+    /// A context manager for a body that one of its XLA programs runs, if that needs one.
+    pub fn callback<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+        self.callback.bind(py).call0().map(present)
+    }
+
+    pub fn known_value<'py>(&self, array: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+        ask!(self.object.bind(array.py()), known_value(array)).map(present)
+    }
+}
