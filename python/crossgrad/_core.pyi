@@ -9,6 +9,46 @@ from ._runtime.second_runs import Sandbox, Ticket
 _Device: TypeAlias = int | None
 """A CUDA ordinal, or `None` for the host."""
 
+__all__ = [
+    "KEY",
+    "NEW_RUN",
+    "STREAM_PROBE",
+    "Bindable",
+    "Body",
+    "Buffer",
+    "DrJit",
+    "Framework",
+    "Function",
+    "Graph",
+    "Listener",
+    "Node",
+    "Op",
+    "Profile",
+    "Recipe",
+    "Samples",
+    "Site",
+    "Snapshot",
+    "Spec",
+    "Tracked",
+    "Tree",
+    "__version__",
+    "convert",
+    "describe",
+    "forget_types",
+    "framework_of",
+    "read_bytes",
+    "register_xla_handler",
+    "retyped",
+    "same_values",
+    "set_cuda_ordering",
+    "set_key_finder",
+    "set_residual_budget",
+    "shut_down",
+    "stats",
+    "write_bytes",
+    "xla_handler",
+]
+
 __version__: str
 
 @final
@@ -171,8 +211,8 @@ class Snapshot:
         cls,
         roots: Sequence[object],
         budget: int,
-        namespaces: Sequence[tuple[object, Sequence[str] | None]] = (),
-        shut: Sequence[object] = (),
+        namespaces: Sequence[tuple[object, Sequence[str] | None]] = ...,
+        shut: Sequence[object] = ...,
     ) -> Self: ...
     @property
     def leaves(self) -> list[Any]:
@@ -427,7 +467,8 @@ def register_xla_handler(api: int, name: str, platform: str) -> None:
 class Bindable:
     """A base class whose instances bind as methods, as functions do."""
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
+    def __new__(cls, *_args: object) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
 
 @final
 class Function:

@@ -11,7 +11,7 @@ RELATIVE = ("crate", "super", "self")
 LAYERS = [
     {"api"},
     {"compiled", "engine", "drjit"},
-    *({name} for name in "op call reach tree framework array trace py".split()),
+    *({name} for name in ["op", "call", "reach", "tree", "framework", "array", "trace", "py"]),
 ]
 
 
