@@ -23,6 +23,8 @@ from .primitives import PLAIN, Role, call_p, derivative_p
 
 
 class JaxSource(Source):
+    runs_late = True
+
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         for index, array in enumerate(arrays):
             if type(array) is np.ndarray:

@@ -26,6 +26,8 @@ _nothing_records = private.nothing_records or (lambda: False)
 
 
 class TensorFlowSource(Source):
+    runs_late = True
+
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         if not tf.executing_eagerly():
             return graph.call(op, [_tensor(op, n, array) for n, array in enumerate(arrays)])

@@ -18,7 +18,7 @@ from .. import private
 from ..target.linearization import DIFFERENTIABLE
 from . import callback, checkpointing, effects, xla
 from .derivatives import Applied, Residuals
-from .recording import unrecorded, watched
+from .recording import keep_with, unrecorded, watched
 from .results import Result, infer_results
 
 if TYPE_CHECKING:
@@ -107,10 +107,7 @@ class Emitted:
 
     def register(self, operation: Any) -> None:
         _emitted[operation.get_attr(IDENTIFYING_ATTRIBUTES[operation.type])] = self
-        graph = operation.graph
-        if not hasattr(graph, "_crossgrad_sites"):
-            graph._crossgrad_sites = []
-        graph._crossgrad_sites.append(self)
+        keep_with(graph := operation.graph, self)
         # TF passes the mark on from a called function, but not from a branch or a loop.
         while graph.building_function:
             graph.mark_as_unsaveable(

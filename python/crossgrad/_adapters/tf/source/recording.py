@@ -51,17 +51,17 @@ def _is_watched(tensor: Array) -> bool:
 def _is_watched_in_graph(tensor: Array) -> bool:
     """A graph keeps every custom gradient, so this compares with a constant that nothing tracks."""
     constant = tf.zeros((), tensor.dtype)
-    idle = _footprint(constant)
-    if _footprint(tensor) != idle:
+    idle = _left_behind(constant)
+    if _left_behind(tensor) != idle:
         return True
     # A no would lose a gradient in silence, so it counts only if a tape is seen to show.
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(constant)
-        return _footprint(constant) == idle
+        return _left_behind(constant) == idle
 
 
-def _footprint(tensor: Array) -> tuple[int, int]:
-    """What `exp` leaves behind. A tape keeps its result, and an accumulator adds operations."""
+def _left_behind(tensor: Array) -> tuple[int, int]:
+    """By `exp`: a tape keeps its result, and an accumulator adds operations."""
     operand = tf.identity(tensor)
     operations = operand.graph.version
     result = tf.exp(operand)
@@ -178,12 +178,14 @@ def _trace_publicly(outputs: list[Array], inputs: list[Array], pull: Rule) -> li
     return shown
 
 
+def keep_with(graph: Any, value: object) -> None:
+    """A table with weak keys would keep the graph, since `value` may lead back to it."""
+    vars(graph).setdefault("_crossgrad_kept", []).append(value)
+
+
 def while_graph_lives(fn: Callable[..., T], name: str) -> Callable[..., T]:
     """A stand-in that holds `fn` weakly, and leaves it to the current graph to keep."""
-    graph = tf.compat.v1.get_default_graph()
-    if not hasattr(graph, "_crossgrad_callbacks"):
-        graph._crossgrad_callbacks = []
-    graph._crossgrad_callbacks.append(fn)
+    keep_with(tf.compat.v1.get_default_graph(), fn)
     reference = weakref.ref(fn)
 
     def forward(*tensors: Array) -> T:
