@@ -175,11 +175,11 @@ class VarModels(cg.Models):
 _NAMES = (f"minigrad{number}" for number in itertools.count())
 
 
-def register(autodiff=None, form=None):
+def register(autodiff=None, form=None, target=VarTarget):
     """Adds a new copy of the framework, and returns its name and its array type."""
     name = next(_NAMES)
     var = type("Var", (Var,), {"__module__": name})
-    adapter = cg.Adapter(name, (name,), VarArrays(var), VarTarget(), VarSource(), autodiff)
+    adapter = cg.Adapter(name, (name,), VarArrays(var), target(), VarSource(), autodiff)
     if form is not None:
         adapter = dataclasses.replace(adapter, models=VarModels(var, form))
     cg.register_adapter(adapter)
@@ -274,6 +274,51 @@ def test_without_models_it_trains_a_torch_model_as_a_tree():
     assert_close((out.data, out.gradient(net.params["0.weight"], COTANGENT).T), native())
     out, _ = net.apply({"0.weight": 2 * W.T}, {}, var(X))
     assert_close(out.data, native(2 * W)[0])
+
+
+class BySpecs(VarTarget):
+    def infer(self, body, specs):
+        """Traces the body, with NaN for the values that are not known."""
+        outputs = body(*(Var(np.full(spec.shape, np.nan, spec.dtype)) for spec in specs))
+        return [cg.Spec(output.shape, output.dtype) for output in outputs]
+
+
+class ByCall(VarTarget):
+    def infer_call(self, body, specs, device, known, active):
+        return BySpecs().infer(body, specs)
+
+
+@pytest.mark.parametrize("target", [BySpecs, ByCall])
+def test_a_target_that_infers_shapes_is_not_run_on_made_up_data(target):
+    name, var = register(target=target)
+
+    @cg.wrap("jax", name)
+    def fn(x):
+        assert np.isnan(x.data).all() or (x.data == X).all()
+        return (var(x.data) @ var(W)).tanh()
+
+    assert_close(jax.jit(fn)(X), native()[0])
+
+
+class Clipping(VarTarget):
+    def infer_symbolic(self, body, inputs):
+        ((rows, columns), _) = inputs.types[0]
+        return [(f"min({rows}, 5000)", columns)]
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_a_target_gives_its_shapes_in_terms_of_unknown_sizes():
+    name, var = register(target=Clipping)
+    fn, graphs = cg.wrap("torch", name)(lambda x: var(x.data[:5000])), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda x: 2 * fn(x), backend=backend, dynamic=True, fullgraph=True)
+    for rows in 4, 6000:
+        assert_close(compiled(torch.tensor(ramp(rows, 3))), 2 * ramp(rows, 3)[:5000])
+    assert len(graphs) == 1
 
 
 class Unseeded(VarAutodiff):

@@ -74,7 +74,10 @@ class Target:
         return False
 
     def infer(self, body: Body, specs: Sequence[Spec]) -> Sequence[Spec] | None:
-        """The outputs' specs, from tracing `body`; or `None` to have it run on made-up data."""
+        """The outputs' specs, from tracing `body`; or `None` to have it run on made-up data.
+
+        To answer, it must call `body`, whose run also shows the nesting of the result.
+        """
         return None
 
     def infer_call(
