@@ -180,7 +180,9 @@ def _trace_publicly(outputs: list[Array], inputs: list[Array], pull: Rule) -> li
 
 def keep_with(graph: Any, value: object) -> None:
     """A table with weak keys would keep the graph, since `value` may lead back to it."""
-    vars(graph).setdefault("_crossgrad_kept", []).append(value)
+    if not hasattr(graph, "_crossgrad_kept"):
+        graph._crossgrad_kept = []
+    graph._crossgrad_kept.append(value)
 
 
 def while_graph_lives(fn: Callable[..., T], name: str) -> Callable[..., T]:
