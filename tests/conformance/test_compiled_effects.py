@@ -188,9 +188,8 @@ def test_derivatives_of_a_while_loop_run_it_once(source, target):
     loop = in_while(wrap(source, target)(lambda x: log.append(1) or x.sin()))
     assert_close(jax.jvp(loop, (x,), (x,))[1], np.cos(x) * x)
     assert_close(source.grad(lambda x: x * jax.lax.stop_gradient(loop(x)), x), np.sin(x))
-    assert len(log) == 2
-    with refused(NotImplementedError, "while_loop", "jax.jvp"):
-        jax.linearize(loop, x)[1](x)
+    assert_close(jax.linearize(loop, x)[1](x), np.cos(x) * x)
+    assert len(log) == 3
 
 
 @directions(FROM_JAX)

@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxprs_in_params
 
 _SCALAR = jax.ShapeDtypeStruct((), np.float32)
 # A table of rules is refused only where JAX ignores it. Rules of another form fail loudly in use.
@@ -179,15 +179,36 @@ def is_called_with_arrays(region: Any) -> bool:
     return bool(inspect.signature(region.__call__).bind(None, 1.0, 2.0))
 
 
-def is_used_by_its_module(function: Any) -> bool:
-    others = filter(inspect.isfunction, vars(inspect.getmodule(function)).values())
-    return any(_refers_to(other, function.__name__) for other in others)
+def hoists_from_scans() -> bool:
+    """Whether differentiation moves an equation out of a `scan`, with a checkpoint or without."""
+    primitive = _identity()
+
+    def loop(x: Any, y: Any) -> Any:
+        return jax.lax.scan(lambda z, _: (z * primitive.bind(y), None), x, length=2)[0]
+
+    def is_outside(jaxpr: Any) -> bool:
+        equations = [e for e in jaxpr.eqns if e.primitive is not jax.lax.scan_p]
+        inner = (j for e in equations for j in jaxprs_in_params(e.params))
+        return any(e.primitive is primitive for e in equations) or any(map(is_outside, inner))
+
+    traces = (jax.make_jaxpr(jax.grad(f))(_SCALAR, _SCALAR) for f in (loop, jax.checkpoint(loop)))
+    return any(is_outside(traced.jaxpr) for traced in traces)
 
 
-def splits_scans(split: Any) -> bool:
+def is_all_that_hoists(hoist: Any) -> bool:
+    """Whether the rules of `scan` look up this function, and in a checkpoint one other."""
+    others = filter(inspect.isfunction, vars(inspect.getmodule(hoist)).values())
     rule = _partial_eval().partial_eval_jaxpr_custom_rules[jax.lax.scan_p]
     original = getattr(rule, "args", [rule])[0]
-    return _refers_to(original, "pe") and _refers_to(original, split.__name__)
+    is_known = _refers_to(original, "pe") and _refers_to(original, "partial_eval_jaxpr_nounits")
+    return is_known and any(_refers_to(other, hoist.__name__) for other in others)
+
+
+def splits_jaxprs(split: Any) -> bool:
+    product = jax.make_jaxpr(lambda x, y: (-x, jax.lax.sin(x) * y))(_SCALAR, _SCALAR)
+    known, rest, unknown, residuals = split(product, [False, True], False)
+    counts = len(known.out_avals), len(rest.in_avals), len(residuals)
+    return list(unknown) == [False, True] and counts == (2, 2, 1)
 
 
 def _prunes_again(forget: Callable[[], object], wrap: Callable[[Any], Any]) -> bool:

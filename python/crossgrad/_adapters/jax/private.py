@@ -37,12 +37,28 @@ remat3_rules = essential(
     lambda rules: expect.reads_remat_rules(rules, remat3_trace),
 )
 remat3_region = essential("jax._src.ad_checkpoint", "RematTraced", expect.is_called_with_arrays)
-hoist_from_scan = essential(
-    "jax._src.lax.control_flow.loops", "_scan_known_hoisting", expect.is_used_by_its_module
-)
 split_jaxpr = essential(
-    "jax._src.interpreters.partial_eval", "partial_eval_jaxpr_nounits", expect.splits_scans
+    "jax._src.interpreters.partial_eval", "partial_eval_jaxpr_nounits", expect.splits_jaxprs
 )
+
+
+def _leaves_scans_whole() -> bool:
+    """Either answer is as it should be, so only a check that raises counts as a change."""
+    answers: list[bool] = []
+
+    def ask() -> bool:
+        answers.append(expect.hoists_from_scans())
+        return True
+
+    return holds("jax.lax.scan", ask) and not answers[0]
+
+
+leaves_scans_whole = _leaves_scans_whole()
+hoist_from_scan: Any = None
+if not leaves_scans_whole:
+    hoist_from_scan = essential(
+        "jax._src.lax.control_flow.loops", "_scan_known_hoisting", expect.is_all_that_hoists
+    )
 forget_pruned = essential(
     "jax._src.interpreters.partial_eval", "_dce_jaxpr.cache_clear", expect.forgets_pruning
 )

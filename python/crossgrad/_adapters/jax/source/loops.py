@@ -1,7 +1,7 @@
 """Keeps JAX's rules for loops from changing how often an ordered call runs.
 
-They take no notice of effects. Differentiation moves out of a `scan` whatever does not depend on
-the iteration, and splits a `while_loop` into two that each run the whole body.
+They take no notice of effects. Before JAX 0.12.2, differentiation moves out of a `scan`
+whatever does not depend on the iteration. `iterations` has the derivative of a `while_loop`.
 """
 
 from __future__ import annotations
@@ -11,27 +11,24 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive, Var, jaxpr_as_fun
 from jax.extend.core.primitives import scan_p, while_p
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from .. import private
-from . import effects
-from .primitives import call_p, calls_in
+from . import effects, iterations
+from .primitives import call_p
 
 Rule = Callable[..., Any]
 
 # An equation with one more operand, which seems to change in each iteration.
 _tied_p = Primitive("crossgrad_tied")
-# The tangents of a loop that would have to run its calls again.
-_refused_p = Primitive("crossgrad_refused")
-_tied_p.multiple_results = _refused_p.multiple_results = True
-_refused_p.def_abstract_eval(lambda *_, name, avals: list(avals))
+_tied_p.multiple_results = True
 
 
 @_tied_p.def_effectful_abstract_eval
@@ -116,34 +113,6 @@ def _refuse_hoisting(trace: Any, *tracers: Any, **params: Any) -> Any:
     return trace.default_process_primitive(call_p, tracers, params)
 
 
-def _refuse(*_: Any, name: str, **__: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"{name}: this derivative of a while_loop would run the loop again, and its body draws or "
-        "has state. Use jax.jvp, or a scan."
-    )
-
-
-def _split_while(rule: Rule, trace: Any, *tracers: Any, **params: Any) -> Any:
-    """Drops the second loop, which JAX would keep for its effects even if nothing read it."""
-    equations = (*params["cond_jaxpr"].eqns, *params["body_jaxpr"].eqns)
-    ordered = [equation for equation in equations if effects.ORDER in equation.effects]
-    if not ordered:
-        return rule(trace, *tracers, **params)
-    kept = len(trace.effect_handles)
-    results = rule(trace, *tracers, **params)
-    is_known = [not isinstance(x, pe.JaxprTracer) or x._trace is not trace for x in results]
-    unknown = [tracer for tracer in tracers if not tracer.is_known()]
-    if not unknown or not any(is_known):
-        return results
-    del trace.effect_handles[kept:]
-    name = next((op.name for equation in ordered for op, _ in calls_in(equation)), "crossgrad")
-    avals = tuple(x.aval for x, flag in zip(results, is_known) if not flag)
-    refused = iter(
-        trace.default_process_primitive(_refused_p, unknown, {"name": name, "avals": avals})
-    )
-    return [x if flag else next(refused) for x, flag in zip(results, is_known)]
-
-
 def _batch_while(rule: Rule, axis: Any, arrays: Any, dims: Any, **params: Any) -> Any:
     """With an ordered effect in a batched condition, JAX would go on with rows that have ended."""
     if not _has_order(params["cond_jaxpr"]) or all(dim is None for dim in dims):
@@ -165,12 +134,11 @@ def _batch_while(rule: Rule, axis: Any, arrays: Any, dims: Any, **params: Any) -
 
 
 def register() -> None:
-    _refused_p.def_impl(_refuse)
-    ad.primitive_transposes[_refused_p] = _refuse
-    mlir.register_lowering(_refused_p, _refuse)
     splits, batchers = pe.custom_partial_eval_rules, batching.fancy_primitive_batchers
-    splits[while_p] = functools.partial(_split_while, splits[while_p])
+    splits[while_p] = functools.partial(iterations.split, splits[while_p])
     batchers[while_p] = functools.partial(_batch_while, batchers[while_p])
+    if private.leaves_scans_whole:
+        return
     if private.hoist_from_scan is None or private.split_jaxpr is None:
         splits[call_p] = _refuse_hoisting
         return
