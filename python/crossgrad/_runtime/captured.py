@@ -12,16 +12,13 @@ import contextvars
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .. import _core
 from .._core import Framework, Spec, Tree
 from .._protocol import Array, Target
 from . import late
-from .reach import Reach, Slot
-
-if TYPE_CHECKING:
-    from .._wrap import Wrapped
+from .reach import Reach, Slot, swapped
 
 _WEIGHTS = "captured weights"
 _SUBSTITUTES = ("functional_call", "stateless_call")
@@ -30,7 +27,34 @@ _swapping = threading.RLock()
 
 
 class ConstantWeightWarning(UserWarning):
-    """A body closes over a trainable weight, which its caller's framework takes for a constant."""
+    """A body closes over a trainable weight, which its caller's framework takes for a constant.
+
+    The weight gets no gradient. Each wrapper warns once. To train the weight, use `wrap_module`,
+    or pass it as an argument. To keep it constant, freeze it, or filter this warning.
+
+    Examples:
+        >>> import warnings
+        >>> import crossgrad as cg
+        >>> import jax.numpy as jnp
+        >>> import torch
+        >>> layer = cg.wrap("jax", "torch")(torch.nn.Linear(2, 3))
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("ignore", cg.ConstantWeightWarning)
+        ...     layer(jnp.ones(2)).shape
+        (3,)
+    """
+
+
+class Wrapped(Protocol):
+    """What is needed here of a result of `wrap`."""
+
+    _definition: tuple[Any, dict[str, Any]]
+    _framework: Framework
+    _target: Target
+    _function: _core.Function
+    _nesting_matters: bool
+
+    def _prepare(self, function: Any, adapt_out: Callable[[Any], Any]) -> _core.Function: ...
 
 
 class _Loan(NamedTuple):
@@ -47,35 +71,48 @@ class Nesting:
     """The way into the runtime for a first call, and for calls that nest or are nested."""
 
     def __init__(self) -> None:
-        self._is_outer = self._is_inner = self._has_warned = False
+        self._is_outer = self._is_inner = self._has_warned = self._has_looked = False
         self._twins: dict[type, _core.Function] = {}
         self._slots: dict[str, tuple[Any, Any]] = {}
 
     def call(self, wrapped: Wrapped, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found = Reach([wrapped._definition[0], args, kwargs])
+        # Another thread's inner body may have stand-ins in the places of its weights.
+        with _swapping if self._is_outer or self._is_inner else contextlib.nullcontext():
+            found = Reach([wrapped._definition[0], args, kwargs])
         inner = [x for x in found.snapshot.leaves if issubclass(type(x), _core.Bindable)]
         inner = [other for other in inner if other._framework is not wrapped._framework]
         self._is_outer |= bool(inner)
         source = _source_of(wrapped, args, kwargs)
         if (loan := _loan.get()) is not None and source is loan.framework and self._is_inner:
-            result, lent = self._borrow(wrapped, loan, args, kwargs)
+            result, lent = self._borrow(wrapped, found, loan, args, kwargs)
         else:
-            result, lent = self._lend(wrapped, source, inner, args, kwargs), set()
+            result, lent = self._lend(wrapped, found, source, inner, args, kwargs), set()
         is_taped = _core.Tracked in map(type, found.snapshot.leaves)
         if not (self._has_warned or _is_idle.get() or source is None or is_taped):
-            self._warn(wrapped, source, args, kwargs, set(map(id, found.snapshot.leaves)) - lent)
+            weights = (x for x in found.snapshot.leaves if _is_weight(x, wrapped._framework))
+            # A first call may also have built weights.
+            if (unlent := set(map(id, weights)) - lent) or not self._has_looked:
+                self._warn(wrapped, source, args, kwargs, unlent)
+            self._has_looked = True
         if not self._is_outer and not self._is_inner:
             wrapped._nesting_matters = False
         return result
 
     def _lend(
-        self, wrapped: Wrapped, source: Framework | None, inner: list[Any], args: Any, kwargs: Any
+        self,
+        wrapped: Wrapped,
+        found: Reach,
+        source: Framework | None,
+        inner: list[Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         target: Target = wrapped._target
         if not inner or source is None or source is wrapped._framework:
             return wrapped._function.call(args, kwargs)
         own = [other for other in inner if other._target is source.adapter.target]
         may_lend = target is wrapped._framework.adapter.target and not target.captures
+        may_lend &= any(_is_weight(x, source) for x in found.snapshot.leaves)
         with _swapping:
             slots = _weights(Reach(own), source) if own and may_lend else {}
         weights = {name: slot[2] for name, slot in slots.items() if _fits(slot[2], wrapped)}
@@ -91,10 +128,10 @@ class Nesting:
             return self._twin(wrapped, _Lender).call(args, {**kwargs, _WEIGHTS: weights})
 
     def _borrow(
-        self, wrapped: Wrapped, loan: _Loan, args: Any, kwargs: Any
+        self, wrapped: Wrapped, found: Reach, loan: _Loan, args: Any, kwargs: Any
     ) -> tuple[Any, set[int]]:
         with _swapping:
-            slots = _weights(Reach([wrapped._definition[0], args, kwargs]), wrapped._framework)
+            slots = _weights(found, wrapped._framework)
         arrays = {name: loan.arrays[name] for name in slots if name in loan.arrays}
         if not arrays or not loan.framework.adapter.source.may_borrow():
             return wrapped._function.call(args, kwargs), set()
@@ -110,7 +147,7 @@ class Nesting:
     def _warn(
         self, wrapped: Wrapped, source: Framework, args: Any, kwargs: Any, before: set[int]
     ) -> None:
-        """`before` has the `id`s of the arrays that were in reach before the call, and not lent."""
+        """`before` has the `id`s of the weights in reach before the call, but for lent ones."""
         function, target = wrapped._definition[0], wrapped._target
         collects = target.captures and source.adapter.source.collects_captured
         if collects or source is wrapped._framework or hasattr(function, "_crossgrad_stand_ins"):
@@ -155,7 +192,7 @@ class _Twin:
 class _Borrower(_Twin):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slots = [(*self.slots[name], array) for name, array in kwargs.pop(_WEIGHTS).items()]
-        with late.pinned(slots, _swapping), _set(_loan, None):
+        with swapped(slots, _swapping), _set(_loan, None):
             return self.function(*args, **kwargs)
 
 
@@ -169,7 +206,7 @@ class _Lender(_Twin):
         return self._lending(self.function, args, kwargs)
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
-        return self._lending(self.function.trace, args, kwargs)  # type: ignore[attr-defined]
+        return self._lending(self.function.trace, args, kwargs)
 
     def _lending(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         loan, traced = _Loan(self.framework, kwargs.pop(_WEIGHTS)), late.calls_traced()
