@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import crossgrad as cg
-from support import JAX, TORCH, assert_close, error_text, ramp
+from support import JAX, TORCH, assert_close, ramp
 
 jax, torch = JAX.module, TORCH.module
 X = ramp(3, start=1)
@@ -187,11 +187,9 @@ def test_a_declared_body_that_counts_keeps_its_loop():
     assert count == [3]
 
 
-def test_a_checkpoint_refuses_a_constant_that_was_edited_since():
+def test_a_checkpoint_sees_a_constant_as_it_was_before_an_edit():
     weight = TORCH.array(X)
     fn = jax.checkpoint(cg.wrap("jax", "torch")(lambda x: x * weight))
     _, pullback = jax.vjp(fn, JAX.array(0 * X))
     weight.mul_(3)
-    with pytest.raises(Exception) as caught:
-        JAX.numpy(pullback(JAX.array(X))[0])
-    assert "changed in place" in error_text(caught.value)
+    assert_close(pullback(JAX.array(X))[0], X * X)

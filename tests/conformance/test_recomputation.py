@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -133,8 +134,7 @@ def test_draws_and_state_are_replayed(kind):
 
 
 def test_a_run_that_cannot_be_repeated_is_an_error(kind):
-    counter = itertools.count(1)
-    drifting = kind.wrap(lambda x: x * x * next(counter))
+    drifting = kind.wrap(lambda x: x * x * (time.perf_counter_ns() % 1000003))
     with refused(RuntimeError, "checkpointing", "another result"):
         kind.step(kind.region(drifting))(ramp(64), ONES)
 

@@ -57,7 +57,7 @@ class Audit:
         arrays = [(x, t) for x in before.leaves if _core.framework_of(x) and (t := target_of(x))]
         versions = [_version(*entry) for entry in arrays]
         others = [x for x in before.leaves if not _core.framework_of(x) and not callable(x)]
-        start = Ticket(others)
+        start = Ticket(others, is_checkpoint=False)
         # Where arrays are immutable, a journal sees the writes and draws, and costs little.
         target = self._framework.adapter.target
         journal = contextlib.nullcontext() if self._framework.mutable else target.journal(True)
@@ -94,7 +94,7 @@ def _has_moved(start: Ticket, leaves: list[object]) -> bool:
     """A generator tells only as it is put back, so it is put forward again afterwards."""
     if not start.generators:
         return False
-    end = Ticket(leaves)
+    end = Ticket(leaves, is_checkpoint=False)
     moved = [restore() for _, restore in start.generators]
     for _, restore in end.generators:
         restore()

@@ -15,7 +15,7 @@ from .audit import Audit
 from .footprint import Footprint
 from .late import Moment
 from .reach import Reach
-from .second_runs import Sandbox, has_huge_arrays, target_of
+from .second_runs import Sandbox, target_of
 from .spelling import may_draw, may_write
 
 # A trace does without the value of a larger constant, which would have to be copied.
@@ -52,10 +52,13 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         given = body.constant(n, specs[n], device) if is_wanted else None
         return weights.get(n) if given is None else given
 
+    boxes: list[Sandbox] = []
+
     def find(large: Literal["lock", "copy"]) -> tuple[Sequence[Spec], Sandbox, bool]:
         """The results, the block that found them, and whether the body needed values."""
         given = [known(n) if n in weights or _is_small(s) else None for n, s in enumerate(specs)]
-        with Sandbox(roots=body.roots, large=large) as box:
+        boxes.append(Sandbox(roots=body.roots, large=large))
+        with boxes[-1] as box:
             if (traced := target.infer_call(body, specs, device, given, active)) is not None:
                 return traced, box, False
         inputs = [
@@ -70,7 +73,7 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         try:
             results, box, reads_values = ambient.apart(find, "lock")
         except Exception:
-            if not has_huge_arrays(body.roots):
+            if not any(box.has_locked for box in boxes):
                 raise
             results, box, reads_values = ambient.apart(find, "copy")
     except Exception as error:

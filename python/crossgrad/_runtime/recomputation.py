@@ -1,29 +1,119 @@
-"""Has an eager checkpoint's second pass repeat the calls of its first."""
+"""Has a checkpoint's second pass repeat the calls of its first, or keep those that it cannot."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import io
+import math
+import queue
+import random
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from .. import _core
 from .._core import Node, Op, Samples
 from .._protocol import Array, Mask
-from .second_runs import Ticket
+from . import ordering
+from .tickets import Ticket
+
+_ENTROPY = frozenset(("urandom", "getrandom", "secrets", "uuid4", "default_rng", "RandomState"))
+_GAUGES = frozenset(("time", "timeit", "datetime", "resource", "psutil", "tracemalloc"))
+"""Modules that tell another time, or another use of memory, on each run."""
+_SEEDING = frozenset(("seed", "manual_seed", "PRNGKey"))
+_LARGEST_DIAGNOSTIC = 512
 
 
-class FirstRun(NamedTuple):
+def can_be_repeated(op: Op, results: int) -> bool:
+    """Whether a second run of a traced call would do what the first did."""
+    found = (ticket := op.ticket()).reach
+    if found is None or not ordering.can_be_repeated(op.footprint) or has_hidden_state(op, ticket):
+        return False
+    # What a gauge shows is mostly logged. It matters as a further result, or as a seed.
+    modules = (x.__name__ for x in found.snapshot.objects if type(x) is types.ModuleType)
+    may_matter = results > 1 or not _SEEDING.isdisjoint(found.users_names)
+    return not may_matter or _GAUGES.isdisjoint(modules)
+
+
+def has_hidden_state(op: Op, ticket: Ticket) -> bool:
+    """Whether the body may read or write what no ticket can rewind."""
+    found = ticket.reach
+    if op.ordered or found is None or not _ENTROPY.isdisjoint(found.users_names):
+        return True
+    may_have_stream = any(map(_is_stream, found.snapshot.leaves))
+    return may_have_stream and any(map(_is_stream, found.in_use().leaves))
+
+
+def _is_stream(value: Any) -> bool:
+    if issubclass(type(value), types.BuiltinMethodType | types.MethodWrapperType):
+        value = value.__self__
+    if issubclass(cls := type(value), io.IOBase):
+        return getattr(value, "mode", None) in ("r", "rb")
+    kinds = queue.Queue, queue.SimpleQueue, random.SystemRandom
+    return hasattr(cls, "__next__") or issubclass(cls, kinds)
+
+
+class _Repeated(NamedTuple):
     ticket: Ticket
     samples: Samples
+    small: dict[int, Array]
+    """Copies of the small ones among several results, which may be timings or the like."""
+
+
+FirstRun = _Repeated
 
 
 def run(
     op: Op, arrays: list[Array], active: Mask | None, collect: bool, first: FirstRun | None
 ) -> tuple[list[Array], Node | None, FirstRun]:
-    """`op.run` and its record. Given the `first`, it repeats that run and leaves no trace."""
-    if first is None:
-        ticket = op.ticket()
-        outputs, node = op.run(arrays, active, collect)
-        ticket.settle()
-        return outputs, node, FirstRun(ticket, Samples(outputs))
-    with op.second_run(first.ticket):
-        outputs, node = op.run(arrays, active, collect)
-    first.samples.check(Samples(outputs), op.name)
-    return outputs, node, first
+    """An eager `op.run` and its record. Given the `first`, it repeats that run without a trace."""
+    if isinstance(first, _Repeated):
+        return *_repeat(op, arrays, active, collect, first), first
+    ticket = op.ticket()
+    outputs, node = op.run(arrays, active, collect)
+    ticket.settle()
+    ticket.note_end()
+    small = _small(outputs) if len(outputs) > 1 else {}
+    return outputs, node, _Repeated(ticket, Samples(outputs), small)
+
+
+def _repeat(
+    op: Op, arrays: list[Array], active: Mask | None, collect: bool, first: _Repeated
+) -> tuple[list[Array], Node | None]:
+    # Copies of its state cost a body the views and pointers that it has of them, so they come last.
+    for replaces_written in (False, True) if first.ticket.has_written() else (True,):
+        first.ticket.replaces_written = replaces_written
+        with op.second_run(first.ticket):
+            outputs, node = op.run(arrays, active, collect)
+        for n, old in first.small.items():
+            if not _core.same_values([old], outputs[n : n + 1]) and _is_constant(node, outputs, n):
+                outputs[n] = _copies([old])[0]
+        try:
+            first.samples.check(Samples(outputs), op.name)
+            break
+        except RuntimeError:
+            if replaces_written:
+                raise
+    return outputs, node
+
+
+def _is_constant(node: Node | None, outputs: list[Array], n: int) -> bool:
+    """Whether no gradient flows through one result, so that only its value counts."""
+    if node is None or not node.differentiable[n]:
+        return True
+    owner: Any = _core.framework_of(outputs[n])
+    seeds: list[Array | None] = [None] * len(outputs)
+    seeds[n] = owner.sample(*_core.describe(outputs[n]))
+    # A pass would add to the gradients of captured weights.
+    gradients = None if node.reaches_weights else [x for x in node.vjp(seeds) if x is not None]
+    zeros = [owner.zeros(*_core.describe(gradient)) for gradient in gradients or ()]
+    return gradients is not None and _core.same_values(zeros, gradients)
+
+
+def _small(outputs: list[Array]) -> dict[int, Array]:
+    places = [n for n, y in enumerate(outputs) if math.prod(y.shape) <= _LARGEST_DIAGNOSTIC]
+    return dict(zip(places, _copies([outputs[n] for n in places]), strict=True))
+
+
+def _copies(arrays: Sequence[Any]) -> list[Array]:
+    owners: list[Any] = list(map(_core.framework_of, arrays))
+    return [_core.convert(x, owner, True) for x, owner in zip(arrays, owners, strict=True)]

@@ -105,9 +105,12 @@ def veiled(tensor: Array) -> Array:
     Kernels read each element where it lies. Reductions and packet loads, which need padding and
     alignment, first evaluate it into a block of Dr.Jit's own.
     """
-    flat = tensor.array
-    always = dr.opaque(dr.mask_t(flat), True)
-    return type(tensor)(dr.select(always, flat, dr.zeros(type(flat))), tensor.shape)
+    return type(tensor)(unevaluated(tensor.array), tensor.shape)
+
+
+def unevaluated(flat: Array) -> Array:
+    """Dr.Jit optimises away every plainer way to copy."""
+    return dr.select(dr.opaque(dr.mask_t(flat), True), flat, type(flat)(0))
 
 
 def refuse_deferring(name: str) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..._protocol import Array, Target
-from ..._runtime.second_runs import restorer
+from ..._runtime.restorers import restorer
 from ..._runtime.views import base_watcher
+from . import global_generator
 
 _UNCOUNTED_WRITERS = frozenset(
     ("setflags", "writeable", "data_as", "from_numpy", "at", *(f"overwrite_{x}" for x in "abcxy"))
@@ -21,7 +22,7 @@ _base_is_shared = base_watcher("base", np.empty(1).view())
 
 class NumpyTarget(Target):
     def random_state(self) -> object:
-        return pickle.dumps(np.random.get_state(legacy=False))
+        return global_generator.state()
 
     def set_random_state(self, state: Any) -> None:
         np.random.set_state(pickle.loads(state))

@@ -13,6 +13,7 @@ from typing import Any
 import drjit as dr
 
 from ...._protocol import Array
+from ..arrays import unevaluated
 from ..nesting import Run, current
 from ..private import DEFERRING, flags
 from . import renders, scenes
@@ -78,8 +79,7 @@ def _store(original: Callable[..., Any], run: Run, table: Any, key: str, value: 
     def unshared(flat: Array) -> Array:
         if flat.index not in shared or not len(flat):
             return flat
-        # Dr.Jit optimises away every plainer copy.
-        dr.schedule(copy := dr.select(dr.opaque(dr.mask_t(flat), True), flat, type(flat)(0)))
+        dr.schedule(copy := unevaluated(flat))
         return copy
 
     original(table, key, scenes.with_flats(value, unshared) if shared else value)

@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval as pe
 
 from ...._core import KEY, Op
 from ...._protocol import Array
-from ...._runtime import ordering
+from ...._runtime import ordering, recomputation
 from .. import private
 from . import effects
 from .primitives import Role, call_p, calls_in, closed, inner_equations
@@ -34,11 +34,11 @@ def _replay_of(role: Role) -> Role:
 
 
 def _can_be_replayed(call: Any) -> bool:
-    footprint = call.params["op"].footprint
-    if len(call.outvars) == call.params["role"].extras or not ordering.can_be_repeated(footprint):
+    op, results = call.params["op"], len(call.outvars) - call.params["role"].extras
+    if not results or not recomputation.can_be_repeated(op, results):
         return False
     # The devices of a mesh run the body at the same time, on the same generators and objects.
-    return not ordering.is_ordered(footprint) or call.outvars[0].aval.sharding.mesh.size <= 1
+    return not ordering.is_ordered(op.footprint) or call.outvars[0].aval.sharding.mesh.size <= 1
 
 
 def _split_call(saveable: Rule, unknown: Any, instantiated: Any, equation: Any) -> Any:
@@ -122,10 +122,11 @@ def _would_run_twice(equation: Any) -> bool:
         # An inner checkpoint that is still there has passed this test. Older ones have no rule.
         return "remat" not in vars(type(region)) and any(map(effects.is_ordered, region.jaxpr.eqns))
     if equation.primitive is call_p:
-        return effects.is_ordered(equation) and not _can_be_replayed(equation)
+        return not equation.params["role"].replays and not _can_be_replayed(equation)
     if region is None and equation.primitive in private.remat3_rules:
         return any(map(_would_run_twice, inner_equations(equation)))
-    return effects.is_ordered(equation)
+    unrepeatable = (not recomputation.can_be_repeated(op, 1) for op, _ in calls_in(equation))
+    return effects.is_ordered(equation) or any(unrepeatable)
 
 
 def _enter_remat3(enter: Rule, region: Any, *arguments: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 
-from ...._runtime import late
+from ...._runtime import frames, late
 
 _EVENT = "/jax/core/compile/jaxpr_trace_duration"
 
@@ -20,6 +20,6 @@ def _ends(event: str, *_: object, **__: object) -> None:
 
 
 def listen() -> None:
-    late.note_tracer("trace_to_jaxpr")
+    frames.note_tracer("trace_to_jaxpr")
     jax.monitoring.register_scalar_listener(_begins)
     jax.monitoring.register_event_duration_secs_listener(_ends)

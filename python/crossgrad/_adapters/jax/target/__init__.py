@@ -9,10 +9,18 @@ from typing import Any
 import jax
 
 from ...._core import Body, Spec, same_values
-from ...._protocol import Array, Derivatives, FlatFunction, Linearization, Mask, Target
+from ...._protocol import (
+    Array,
+    Derivatives,
+    FlatFunction,
+    Linearization,
+    Mask,
+    Symbolic,
+    SymbolicShape,
+    Target,
+)
 from ...._runtime import footprint
-from ...._runtime.second_runs import Ticket
-from ...._runtime.sizes.expression import Dimension, Symbolic
+from ...._runtime.tickets import Ticket
 from ..arrays import spec_of
 from ..donation import may_donate
 from . import jitted, symbolic
@@ -31,7 +39,7 @@ class JaxTarget(Target):
     ) -> tuple[list[Array], Linearization]:
         run = jitted.run(body, inputs, active)
         if run is None:
-            ticket = Ticket(body.roots)
+            ticket = Ticket(body.roots, is_checkpoint=False)
             outputs, slope = linearize(body, inputs, active)
             linear = Linear(inputs, outputs, active)
             run = JaxRun(body, inputs, outputs, linear, slope, ticket)
@@ -41,7 +49,7 @@ class JaxTarget(Target):
         vectorized: FlatFunction = jax.vmap(fn, tuple(0 if flag else None for flag in mapped))
         return vectorized
 
-    def _infer(
+    def infer_call(
         self,
         body: Body,
         specs: Sequence[Spec],
@@ -87,7 +95,7 @@ class JaxTarget(Target):
         block: contextlib.AbstractContextManager[object] = _trace_key((_trace_key.value, key))
         return block
 
-    def _infer_symbolic(self, body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
+    def infer_symbolic(self, body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
         return symbolic.infer(body, inputs)
 
     def reads_on_one_stream(self, function: Callable[..., Any]) -> bool:

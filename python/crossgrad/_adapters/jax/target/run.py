@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from ...._core import Body
 from ...._protocol import Array, Calculus, Derivatives, FlatFunction, Linearization, Mask
-from ...._runtime.second_runs import Sandbox, Ticket, check_rerun
+from ...._runtime.second_runs import Sandbox, check_rerun
+from ...._runtime.tickets import Ticket
 from .. import private
 from ..arrays import adjoint, is_inexact
 

@@ -6,10 +6,10 @@ import jax
 from jax import export
 
 from ...._core import Body
-from ...._runtime.sizes.expression import Dimension, Expression, Symbolic
+from ...._protocol import Symbolic, SymbolicShape
 
 
-def infer(body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]]:
+def infer(body: Body, inputs: Symbolic) -> list[SymbolicShape]:
     sizes = dict(zip(inputs.hints, export.symbolic_shape(", ".join(inputs.hints))))
     structs = [
         jax.ShapeDtypeStruct([sizes[d] if isinstance(d, str) else d for d in shape], dtype)
@@ -19,5 +19,5 @@ def infer(body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]]:
     return [tuple(map(_dimension, out.shape)) for out in outputs]
 
 
-def _dimension(size: object) -> Dimension:
-    return size if isinstance(size, int) else Expression(str(size).replace("^", "**"))
+def _dimension(size: object) -> int | str:
+    return size if isinstance(size, int) else str(size).replace("^", "**")

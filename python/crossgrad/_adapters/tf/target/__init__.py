@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from ...._core import Spec
-from ...._protocol import Array, FlatFunction, Linearization, Mask, Target
+from ...._protocol import Array, FlatFunction, Linearization, Mask, Symbolic, SymbolicShape, Target
 from ...._runtime.reach import spells
-from ...._runtime.sizes.expression import Dimension, Symbolic
 from .. import private
 from ..arrays import as_result
 from ..tapes import isolated
@@ -42,7 +41,7 @@ class TensorFlowTarget(Target):
     def infer(self, body: Body, specs: Sequence[Spec]) -> Sequence[Spec] | None:
         return isolated(_trace_specs, body, specs)
 
-    def _infer_symbolic(self, body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]] | None:
+    def infer_symbolic(self, body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
         return isolated(symbolic.infer, body, inputs)
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:

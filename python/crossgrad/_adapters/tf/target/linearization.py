@@ -202,7 +202,7 @@ def _sums_agree(
     return abs(pulled - pushed) <= _TOLERANCE * min(abs(pulled), abs(pushed))
 
 
-def _view(tensor: Array) -> memoryview:
+def _view(tensor: Array) -> Array:
     """Raises unless the tensor holds single or double floats."""
     view = memoryview(tensor)
     if view.format not in ("f", "d"):

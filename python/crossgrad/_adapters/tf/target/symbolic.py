@@ -5,11 +5,11 @@ from __future__ import annotations
 import tensorflow as tf
 
 from ...._core import Body
-from ...._runtime.sizes.expression import Dimension, Symbolic
+from ...._protocol import Symbolic, SymbolicShape
 from . import tracing
 
 
-def infer(body: Body, inputs: Symbolic) -> list[tuple[Dimension, ...]]:
+def infer(body: Body, inputs: Symbolic) -> list[SymbolicShape]:
     signature = [
         tf.TensorSpec([None if isinstance(size, str) else size for size in shape], dtype)
         for shape, dtype in inputs.types
