@@ -140,6 +140,9 @@ class Buffer:
     @property
     def address(self) -> int: ...
     @property
+    def is_tight(self) -> bool:
+        """Whether a framework that pads or loads packets must not do so on this memory."""
+    @property
     def _is_exclusive(self) -> bool:
         """Whether it is a copy that nobody but its receiver reads."""
     def capsule(self) -> object:
@@ -391,6 +394,8 @@ class Op:
 
         `active` adds to the tracked inputs. `collect` is passed to `Target.linearize`.
         """
+    def adopt_result(self, first: Op) -> None:
+        """Takes the result tree of an earlier call, whose run stands in for this one's."""
     def is_served_by(self, node: Node) -> bool:
         """Whether `node` is a run of the call as this derivative batches and tracks it."""
     def apply(self, node: Node, arrays: Sequence[Array]) -> list[Array]:

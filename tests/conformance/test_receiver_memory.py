@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from bodies import refused, with_custom_rule, wrap
+from bodies import with_custom_rule, wrap
 from cells import directions, from_source, to_target
 
 import crossgrad as cg
@@ -67,8 +67,7 @@ def test_masks_in_compiled_code(source, target):
 def test_a_mask_is_copied_only_if_it_needs_padding():
     whole = TORCH.array(np.ones(64), "bool")
     assert DRJIT.pointer(cg.convert(whole[:32], "drjit", copy=False)) == TORCH.pointer(whole)
-    with refused(ValueError, "past its end", "copy=False"):
-        cg.convert(whole[:31], "drjit", copy=False)
+    assert DRJIT.pointer(cg.convert(whole[:31], "drjit")) != TORCH.pointer(whole)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

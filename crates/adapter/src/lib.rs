@@ -24,7 +24,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use dtype::Dtype;
 pub use error::{Error, Result};
 pub use padding::Padding;
-pub use plan::{CopyPolicy, Plan, Request, plan};
+pub use plan::{CopyPolicy, Plan, Request, is_tight, plan};
 pub use profile::{Layouts, Ordering, Profile};
 pub use reason::CopyReason;
 pub use spare::Spare;

@@ -1,5 +1,6 @@
 //! Decides whether a tensor is shared, copied or refused.
 
+use crate::Padding;
 use crate::padding::leaves_page;
 use crate::{CopyReason, Device, Dtype, Error, Layouts, Profile, Result, Tensor, cuda};
 
@@ -57,7 +58,7 @@ pub fn plan(tensor: &Tensor, request: &Request<'_>) -> Result<Plan> {
         CopyReason::Narrowed
     } else if !takes_strides(receiver, tensor) {
         CopyReason::Layout
-    } else if !tensor.address().is_multiple_of(alignment(receiver, tensor)) {
+    } else if !tensor.address().is_multiple_of(alignment(request, tensor)) {
         CopyReason::Alignment
     } else if lacks_padding(request, tensor) {
         CopyReason::Padding
@@ -109,21 +110,31 @@ fn takes_strides(receiver: &Profile, tensor: &Tensor) -> bool {
     tensor.is_dense() || tensor.strides().iter().all(fits)
 }
 
+/// With copy=False the receiver's adapter shields a [tight](is_tight) tensor instead, and a read
+/// past the end is let be: an error for that mere chance would come and go with the address.
 fn lacks_padding(request: &Request<'_>, tensor: &Tensor) -> bool {
     let (padding, spec, device) = (request.receiver.padding, tensor.spec(), tensor.device());
     let read = padding.read(spec, device);
-    // A read is harmless unless the next page is missing. With copy=False, an error for that mere
-    // chance would come and go with the address.
-    let may_fault = read > tensor.slack()
+    // A read is harmless unless the next page is missing.
+    let may_fault = read > tensor.slack() && leaves_page(tensor.span().end, read);
+    (may_fault || padding.written(spec, device) > tensor.slack())
         && request.policy != CopyPolicy::Never
-        && leaves_page(tensor.span().end, read);
-    may_fault || padding.written(spec, device) > tensor.slack()
 }
 
-fn alignment(receiver: &Profile, tensor: &Tensor) -> usize {
+/// Whether a receiver that pads masks or loads packets must not do so on this very memory.
+pub fn is_tight(tensor: &Tensor) -> bool {
+    let is_aligned = |ordinal| tensor.address().is_multiple_of(cuda::widest_load(ordinal));
+    Padding::Vectors.written(tensor.spec(), tensor.device()) > tensor.slack()
+        || matches!(tensor.device(), Device::Cuda(ordinal) if !is_aligned(ordinal))
+}
+
+fn alignment(request: &Request<'_>, tensor: &Tensor) -> usize {
+    let receiver = request.receiver;
     let wanted = match tensor.device() {
         Device::Host => receiver.alignment,
-        Device::Cuda(ordinal) if receiver.loads_packets => cuda::widest_load(ordinal),
+        Device::Cuda(ordinal) if receiver.loads_packets && request.policy != CopyPolicy::Never => {
+            cuda::widest_load(ordinal)
+        }
         Device::Cuda(_) => receiver.alignment.min(CUDA_ALIGNMENT),
     };
     wanted.max(tensor.dtype().size())

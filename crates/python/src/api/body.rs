@@ -71,8 +71,8 @@ impl Body {
     }
 
     #[getter]
-    fn lessons<'py>(&self, py: Python<'py>) -> Bound<'py, PyDict> {
-        self.lesson.notes(py)
+    fn lessons<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        Ok(self.lesson(py)?.notes(py))
     }
 
     #[getter]

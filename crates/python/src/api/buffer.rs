@@ -45,6 +45,11 @@ impl Buffer {
     }
 
     #[getter]
+    fn is_tight(&self) -> bool {
+        crossgrad_adapter::is_tight(&self.tensor)
+    }
+
+    #[getter]
     fn _is_exclusive(&self) -> bool {
         self.tensor.is_exclusive()
     }

@@ -67,7 +67,7 @@ impl Op {
     }
 
     fn ticket(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        Ok(self.call.get().ticket(py, true)?.0)
+        Ok(self.call.get().ticket(py, true, true)?.0)
     }
 
     fn second_run<'py>(&self, py: Python<'py>, ticket: Option<Py<PyAny>>) -> PyResult<Object<'py>> {
@@ -131,6 +131,11 @@ impl Op {
         arrays: Vec<Object<'py>>,
     ) -> PyResult<Vec<Object<'py>>> {
         self.apply(node, arrays)
+    }
+
+    fn adopt_result(&self, py: Python<'_>, first: &Self) -> PyResult<()> {
+        self.call.get().set_result(first.call.get().result_tree(py)?);
+        Ok(())
     }
 
     fn is_served_by(&self, node: &Node) -> bool {

@@ -37,9 +37,9 @@ fn run_outermost_batch<'py>(
     body: &Bound<'py, Body>,
     arrays: Vec<Object<'py>>,
 ) -> PyResult<Vec<Object<'py>>> {
-    let (py, Signature { shapes, numbers, .. }) = (body.py(), body.get().signature);
+    let (py, Signature { shapes, numbers, .. }) = (body.py(), body.get().signature(body.py())?);
     let inner = Bound::new(py, body.get().inner(py, 1))?;
-    let lesson = &inner.get().lesson.vectorizes;
+    let lesson = &inner.get().lesson(py)?.vectorizes;
     // A loop is always right. An attempt is trusted only if nothing but the body has changed a thing.
     let holds = |&(can, seen): &(bool, _)| !can || seen == (shapes, numbers);
     let verdict = lock(lesson).filter(holds).map(|(can, _)| can);

@@ -1,6 +1,8 @@
 //! The user's function with flat inputs and outputs, as a target runs it.
 
+use crate::reach::walk::Survey;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::OnceLock;
 use std::sync::{Arc, Mutex};
 
 use crossgrad_adapter::{CopyPolicy, lock};
@@ -32,8 +34,10 @@ pub struct Exposure {
 pub struct Body {
     pub call: Py<Call>,
     pub levels: Vec<Mask>,
-    pub signature: Signature,
-    pub lesson: Arc<Lesson>,
+    /// Of the arguments alone.
+    given: Signature,
+    /// The whole signature and its lesson. The walk that they need is put off until one is used.
+    surveyed: OnceLock<(Signature, Arc<Lesson>)>,
     pub exposure: Arc<Exposure>,
     /// The tree that the result must have, once it is declared or compiled in.
     expected: Option<Py<Tree>>,
@@ -50,12 +54,12 @@ impl Body {
     pub fn new(
         call: Py<Call>,
         levels: Vec<Mask>,
-        signature: Signature,
+        given: Signature,
         expected: Option<Py<Tree>>,
     ) -> Self {
         Self {
-            lesson: call.get().function().lessons.of(signature),
-            signature,
+            given,
+            surveyed: OnceLock::new(),
             exposure: Arc::default(),
             call,
             levels,
@@ -67,8 +71,34 @@ impl Body {
         }
     }
 
-    pub fn trial(call: Py<Call>, signature: Signature, expected: Option<Py<Tree>>) -> Self {
-        Self { is_trial: true, ..Self::new(call, Vec::new(), signature, expected) }
+    pub fn trial(call: Py<Call>, given: Signature, expected: Option<Py<Tree>>) -> Self {
+        Self { is_trial: true, ..Self::new(call, Vec::new(), given, expected) }
+    }
+
+    /// Walks what the body can reach now, which settles its signature.
+    pub fn survey<'py>(&self, py: Python<'py>) -> PyResult<Survey<'py>> {
+        let survey = Survey::of(self.call.get().roots(py))?;
+        self.settle(self.given.with_reach(&survey));
+        Ok(survey)
+    }
+
+    fn settle(&self, signature: Signature) {
+        drop(self.surveyed.set((signature, self.call.get().function().lessons.of(signature))));
+    }
+
+    fn surveyed(&self, py: Python<'_>) -> PyResult<&(Signature, Arc<Lesson>)> {
+        match self.surveyed.get() {
+            Some(surveyed) => Ok(surveyed),
+            None => self.survey(py).and_then(|_| self.surveyed(py)),
+        }
+    }
+
+    pub fn signature(&self, py: Python<'_>) -> PyResult<Signature> {
+        Ok(self.surveyed(py)?.0)
+    }
+
+    pub fn lesson(&self, py: Python<'_>) -> PyResult<&Arc<Lesson>> {
+        Ok(&self.surveyed(py)?.1)
     }
 
     /// The same call, inside its `skipped` outermost batches.
@@ -76,13 +106,16 @@ impl Body {
         let expected = self.expected.as_ref().map(|tree| tree.clone_ref(py));
         let levels = self.levels[skipped..].to_vec();
         let substitute = self.substitute.as_ref();
-        let signature = self.levels[..skipped].iter().fold(self.signature, |s, m| s.in_batch(m));
-        Self {
+        let batched =
+            |outer| self.levels[..skipped].iter().fold(outer, |s: Signature, m| s.in_batch(m));
+        let inner = Self {
             exposure: Arc::clone(&self.exposure),
             substitute: substitute
                 .map(|(function, body)| (function.clone_ref(py), body.clone_ref(py))),
-            ..Self::new(self.call.clone_ref(py), levels, signature, expected)
-        }
+            ..Self::new(self.call.clone_ref(py), levels, batched(self.given), expected)
+        };
+        self.surveyed.get().inspect(|(signature, _)| inner.settle(batched(*signature)));
+        inner
     }
 
     pub fn result_tree(&self, py: Python<'_>) -> PyResult<Py<Tree>> {

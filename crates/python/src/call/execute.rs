@@ -65,11 +65,10 @@ impl Call {
         if let Some(outputs) = of_no_rows(this, recipe, &inputs, home)? {
             return Ok(Outcome { outputs, home, node: None });
         }
-        let survey = Survey::of(call.roots(py))?;
-        let signature =
-            inputs.iter().fold(Signature::new(call.arguments.flavor, &survey), |s, x| {
-                s.with_input(x.tensor.spec(), x.tensor.is_dense())
-            });
+
+        let signature = inputs.iter().fold(Signature::new(call.arguments.flavor), |s, x| {
+            s.with_input(x.tensor.spec(), x.tensor.is_dense())
+        });
         let (expected, declared) = match call.function().out {
             Some(_) => {
                 let specs = inputs.iter().map(|input| input.tensor.spec().clone()).collect();
@@ -82,12 +81,16 @@ impl Call {
 
         let body = Body::new(this.clone().unbind(), recipe.levels.clone(), signature, expected);
         let body = Bound::new(py, body)?;
+        let collect = collect && call.target().captures;
+        // Only a tracked run, or an argument that is no array, can hide a derivative.
+        let may_hide =
+            collect || recipe.active.contains(&true) || call.arguments.statics(py).next().is_some();
+        let survey = if may_hide { body.get().survey(py)? } else { Survey::default() };
         hidden::refuse_lost(&body, &survey)?;
         let spares = Spares::take(&body, &inputs)?;
         let (arrays, input_ports) = call.deliver_inputs(py, inputs, loan, home)?;
         let is_active = |(port, &flag): (&Port, &bool)| flag && port.spec.dtype().is_inexact();
         let active: Mask = input_ports.iter().zip(&recipe.active).map(is_active).collect();
-        let collect = collect && call.target().captures;
         let outcome = spares.check(&body, call.run_target(&body, arrays, &active, collect));
         let (outputs, linearization) = outcome.map_err(|e| hidden::explain(&body, &survey, e))?;
         let stash = linearization.as_ref().map(|run| hidden::follow(&body, run, &survey));

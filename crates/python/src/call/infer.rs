@@ -20,7 +20,6 @@ use crate::framework::handle::Framework;
 use crate::framework::streams::Reader;
 use crate::py::errors::{Label, raise};
 use crate::py::objects::{Object, helper};
-use crate::reach::walk::Survey;
 use crate::tree::flatten::Take;
 use crate::tree::structure::Tree;
 
@@ -99,8 +98,10 @@ impl Call {
     /// The body as it is traced, or run on made-up data.
     pub fn trial<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, Body>> {
         let (py, call) = (this.py(), this.get());
-        let signature = Signature::new(call.arguments.flavor, &Survey::of(call.roots(py))?);
-        Bound::new(py, Body::trial(this.clone().unbind(), signature, call.staged_tree(py)?))
+        let given = Signature::new(call.arguments.flavor);
+        let body = Body::trial(this.clone().unbind(), given, call.staged_tree(py)?);
+        body.survey(py)?;
+        Bound::new(py, body)
     }
 
     /// A copy of an argument for the target, if its value is known while it is traced.

@@ -119,8 +119,13 @@ impl Call {
         self.traced.get().map(|traced| &traced.footprint)
     }
 
-    pub fn ticket(&self, py: Python<'_>, may_draw: bool) -> PyResult<Ticket> {
-        Ticket::new(py, self.roots(py).collect(), may_draw)
+    pub fn ticket(
+        &self,
+        py: Python<'_>,
+        may_draw: bool,
+        is_for_checkpoint: bool,
+    ) -> PyResult<Ticket> {
+        Ticket::new(py, self.roots(py).collect(), may_draw, is_for_checkpoint)
     }
 
     pub fn second_run<'py>(

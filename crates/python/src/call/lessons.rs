@@ -26,10 +26,13 @@ pub struct Signature {
 }
 
 impl Signature {
-    pub fn new(arguments: u64, survey: &Survey<'_>) -> Self {
-        let mut flags = arguments;
-        mix(&mut flags, survey.flags as usize);
-        Self { flags, shapes: 0, numbers: survey.numbers }
+    pub fn new(arguments: u64) -> Self {
+        Self { flags: arguments, ..Self::default() }
+    }
+
+    pub fn with_reach(mut self, survey: &Survey<'_>) -> Self {
+        mix(&mut self.flags, survey.flags as usize);
+        Self { numbers: survey.numbers, ..self }
     }
 
     pub fn with_input(mut self, spec: &Spec, is_dense: bool) -> Self {

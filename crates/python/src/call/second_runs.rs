@@ -11,8 +11,17 @@ pub struct Ticket(pub Py<PyAny>);
 
 impl Ticket {
     /// Only a body that `may_draw` needs the global generators saved.
-    pub fn new(py: Python<'_>, roots: Vec<Object<'_>>, may_draw: bool) -> PyResult<Self> {
-        let ticket = helper!(py, "_runtime.second_runs", "Ticket")?.call1((roots, may_draw))?;
+    pub fn new(
+        py: Python<'_>,
+        roots: Vec<Object<'_>>,
+        may_draw: bool,
+        is_for_checkpoint: bool,
+    ) -> PyResult<Self> {
+        let ticket = helper!(py, "_runtime.second_runs", "Ticket")?.call1((
+            roots,
+            may_draw,
+            is_for_checkpoint,
+        ))?;
         Ok(Self(ticket.unbind()))
     }
 

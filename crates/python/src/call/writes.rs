@@ -40,7 +40,7 @@ impl Spares {
             return Ok(Self(Vec::new()));
         }
         let on_gpu = inputs.iter().any(|input| input.tensor.device() != Device::Host);
-        let lesson = &body.get().lesson;
+        let lesson = body.get().lesson(py)?;
         let mut may_hide = *lock(&lesson.hides_writes);
         if may_hide.is_none() && (on_gpu || !inputs.iter().all(|x| Spare::is_small(&x.tensor))) {
             let ask = helper!(py, "_runtime.writes", "may_hide_writes")?;
@@ -110,7 +110,8 @@ pub fn guarded<'py>(
         let copies = arrays.iter().enumerate().map(|(i, array)| clone(i, array, reason));
         return run(copies.collect::<PyResult<_>>()?);
     }
-    let known = lock(&body.lesson.writes).clone().filter(|writes| writes.len() == arrays.len());
+    let lesson = body.lesson(py)?;
+    let known = lock(&lesson.writes).clone().filter(|writes| writes.len() == arrays.len());
     let watch = |(i, array): (usize, Object<'py>)| {
         let (given, is_copy, before) = match (known.as_ref().map(|writes| writes[i]), policy) {
             (Some(false), _) => (target.protect(&array)?, false, None),
@@ -128,7 +129,7 @@ pub fn guarded<'py>(
     };
     let watches = arrays.into_iter().enumerate().map(watch).collect::<PyResult<Vec<_>>>()?;
     if watches.iter().any(|watch| !watch.is_copy) {
-        lock(&body.exposure.lessons).push(Arc::clone(&body.lesson));
+        lock(&body.exposure.lessons).push(Arc::clone(lesson));
     }
 
     let outcome = run(watches.iter().map(|watch| watch.given.clone()).collect());
@@ -157,7 +158,7 @@ pub fn guarded<'py>(
         writes.fill(true);
     }
     if refused || trespass.is_some() || (known.is_none() && outcome.is_ok()) {
-        *lock(&body.lesson.writes) = Some(writes.into());
+        *lock(&lesson.writes) = Some(writes.into());
     }
     match (outcome, trespass) {
         (Err(error), _) if refused => {

@@ -77,7 +77,7 @@ impl Site {
         if !self.records && !(is_tracked && (may_draw || self.has(py, Footprint::writes)?)) {
             return Ok((execute()?, None));
         }
-        let ticket = call.ticket(py, may_draw)?;
+        let ticket = call.ticket(py, may_draw, self.records)?;
         let outcome = execute()?;
         // A body that is known to draw is spared the comparison.
         if may_draw && lesson.draws != Some(true) {
@@ -99,8 +99,11 @@ impl Site {
         execute: impl FnOnce() -> PyResult<Outcome>,
     ) -> PyResult<(Outcome, Option<Record>)> {
         let (call, record) = (self.call(), self.op().ledger.first_run(key));
-        let check = |outcome: Outcome, record: Option<Record>| {
+        let check = |mut outcome: Outcome, record: Option<Record>| {
             if let Some(first) = record.as_ref().and_then(|record| record.samples.as_ref()) {
+                if let Some(node) = &outcome.node {
+                    first.restore_diagnostics(&mut outcome.outputs, &node.get().differentiable);
+                }
                 first.check(py, &Samples::of(&outcome.outputs)?, call.name())?;
             }
             Ok((outcome, record))

@@ -57,6 +57,7 @@ impl Site {
             let is_vjp = matches!(op.recipe.steps[..], [Step::Derive { mode: Mode::Vjp, .. }]);
             if self.is_last_pass() {
                 op.ledger.remove(key);
+                first_run.map_or(Ok(()), |record| record.ticket.forget_objects(py))?;
                 if is_vjp {
                     node.get().linearization.expect_last_vjp(py)?;
                 }

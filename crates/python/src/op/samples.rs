@@ -1,7 +1,7 @@
 //! A few elements of each result of a run, against which a second run is checked.
 
 use crossgrad_adapter::cuda::Stream;
-use crossgrad_adapter::{Device, cuda, transfer};
+use crossgrad_adapter::{CopyReason, Device, cuda, transfer};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -37,6 +37,17 @@ impl Samples {
         Ok(Self(samples))
     }
 
+    /// Gives a second run the first one's small results that have no derivative, such as a timing.
+    pub fn restore_diagnostics(&self, outputs: &mut [Outbound], differentiable: &[bool]) {
+        for ((output, first), &has_derivative) in
+            outputs.iter_mut().zip(&self.0).zip(differentiable)
+        {
+            if !has_derivative && first.tensor.spec() == output.tensor.spec() {
+                *output = Outbound { fragile: Some(CopyReason::Retained), ..first.clone() };
+            }
+        }
+    }
+
     /// Raises unless `second`, from a recomputation of the function `name`, shows the same results.
     pub fn check(&self, py: Python<'_>, second: &Self, name: &str) -> PyResult<()> {
         if agree(py, &self.0, &second.0)? {
@@ -45,7 +56,7 @@ impl Samples {
         Err(PyRuntimeError::new_err(format!(
             "{name}: activation checkpointing ran the body again, and it gave another result. Pass \
              its random state and other changing state as arguments, or call it outside the \
-             checkpoint. Under jax.checkpoint, wrap(..., ordered=True) keeps the first run instead."
+             checkpoint. wrap(..., ordered=True) keeps the first run instead."
         )))
     }
 }

@@ -24,6 +24,14 @@ pub struct Snapshot {
     objects: Py<PyList>,
 }
 
+/// Whether a list has these very items. It touches none of them, which a long list makes dear.
+fn holds_the_same(holder: &Object<'_>, items: &[Py<PyAny>]) -> bool {
+    let is_as_long = holder.cast_exact::<PyList>().is_ok_and(|list| list.len() == items.len());
+    // SAFETY: it is a list of that length, the GIL is held, and the result is only compared.
+    let at = |i| unsafe { pyo3::ffi::PyList_GetItem(holder.as_ptr(), i) };
+    is_as_long && (0..).zip(items).all(|(i, item)| at(i) == item.as_ptr())
+}
+
 impl Snapshot {
     pub fn new<'py>(
         py: Python<'py>,
@@ -93,6 +101,7 @@ impl Snapshot {
                         added.iter().for_each(|(key, new)| compare(&key, None, Some(new)));
                     }
                 }
+                Contents::Items(old) if !all && holds_the_same(holder, old) => {}
                 Contents::Items(old) => {
                     let new = items(holder).unwrap_or_default();
                     let same = |(old, new): (&Py<PyAny>, _)| is_same(old.bind(py), new);

@@ -51,7 +51,7 @@ class DrJitArrays(Arrays):
                 f"Dr.Jit works on cuda:{own} in this thread, and the data is on cuda:{device}. "
                 f"Move the data to cuda:{own}."
             )
-        return PINS.pin(tensor)
+        return veiled(PINS.pin(tensor)) if buffer.is_tight else PINS.pin(tensor)
 
     def as_type(self, array: Array, cls: type) -> Array:
         # Dr.Jit's constructors refuse a tensor for complex types and for the scalar backend.
