@@ -119,7 +119,8 @@ class Wrapped(_core.Bindable):
         self._target = target
         self._function = self._prepare(function, lambda out: out)
         self._nesting, self._nesting_matters = Nesting(), True
-        if options["source"] not in ("torch", "drjit"):
+        source = options["source"]
+        if source is None or registry.resolve(source, "source").adapter.source.runs_late:
             late.expect(self)
 
     def _prepare(self, function: Any, adapt_out: Callable[[Any], Any]) -> _core.Function:

@@ -93,7 +93,7 @@ class Target:
         `known` has the inputs whose values are known, and `active` marks those that will be
         tracked. `device` is a CUDA ordinal, or `None` for the host.
         """
-        return self._infer(body, specs, device, known, active)  # type: ignore[no-any-return]
+        return self.infer(body, specs)
 
     def infer_symbolic(self, body: Body, inputs: Symbolic) -> Sequence[SymbolicShape] | None:
         """The outputs' shapes in terms of the inputs' unknown sizes. It may raise.
@@ -104,12 +104,6 @@ class Target:
         as `"min(n, 512) // 2"`, or `None` if the target cannot tell. Without an answer, the
         runtime infers the shapes at several sizes.
         """
-        return self._infer_symbolic(body, inputs)
-
-    def _infer(self, body: Body, specs: Any, device: Any, known: Any, active: Any) -> Any:
-        return self.infer(body, specs)
-
-    def _infer_symbolic(self, body: Body, inputs: Any) -> list[Any] | None:
         return None
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
