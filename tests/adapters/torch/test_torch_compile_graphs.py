@@ -1,6 +1,7 @@
 """What torch's compiler may and may not do with a wrapped call in its graph."""
 
 import functools
+import random
 
 import jax.numpy as jnp
 import numpy as np
@@ -206,3 +207,35 @@ def test_a_second_derivative_is_refused(backend):
     (gradient,) = torch.autograd.grad(out.sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative|double backward"):
         (gradient * x).sum().backward()
+
+
+def test_nested_batches_over_different_tracked_arguments():
+    def table(fn):
+        return torch.vmap(torch.vmap(fn, (0, None)), (None, 0))
+
+    body = to_jax(lambda x, w: jnp.cumsum(x * w))
+    native = table(lambda x, w: (x * w).cumsum(0))
+    leaves = leaf(2, 3), leaf(4, 3, start=1)
+    assert_close(step(compiled(table(lambda x, w: body(x, w))), *leaves), step(native, *leaves))
+
+
+def test_each_row_draws_from_the_bodys_own_generator():
+    draw, twin = random.Random(0), random.Random(0)
+    body = cg.wrap("torch", "numpy")(lambda x: x * draw.random())
+    fn = compiled(torch.vmap(lambda x: body(x)))
+    for _ in range(2):
+        scales = np.array([[twin.random()], [twin.random()]])
+        assert_close(fn(torch.tensor(ramp(2, 3))), ramp(2, 3) * scales)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_compiled_batch_inside_an_eager_checkpoint(is_reentrant):
+    draw, twin = random.Random(0), random.Random(0)
+    rule = lambda args, out, seed: (seed * out / args[0],)
+    body = cg.wrap("torch", "numpy", vjp=rule)(lambda x: x * draw.random())
+    fn, x = compiled(torch.vmap(lambda x: body(x).sin())), leaf(2, 3, start=1)
+    out = checkpoint(fn, x, use_reentrant=is_reentrant)
+    out.backward(torch.tensor(ramp(2, 3, start=-1)))
+    scales = torch.tensor([[twin.random()], [twin.random()]])
+    assert_close([out, (x.grad,)], step(lambda x: (x * scales).sin(), x))
+    assert draw.random() == twin.random()

@@ -299,3 +299,133 @@ def test_a_registered_dataclass_keeps_its_order_and_its_static_arrays():
             gradient = torch.autograd.grad(mesh.speed, x, torch.tensor([1.0, -2, 0.5]))
             found.append([mesh.position, mesh.speed, pull, gradient])
         assert_close(*found)
+
+
+def wrapper(is_declared):
+    return cg.wrap("torch", "numpy", out=cg.Spec((3,), "float32") if is_declared else None)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_what_nothing_reads_after_the_call_may_change_in_any_way(is_declared):
+    @wrapper(is_declared)
+    def scribbling(x, log, options):
+        log.append(float(x.sum()))
+        options.rate = x * options.rate
+        return options.rate + len(log)
+
+    def step(x, rate):
+        log = [0]
+        return scribbling(x * rate, log, Options(3.0))
+
+    eager, compiled = outcomes(lambda: (step, list), fullgraph=True)
+    assert compiled == eager
+
+
+@pytest.mark.parametrize("holder", ["local", "closure", "attribute", "stack", "other list"])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_list_that_the_graph_makes_and_reads_again(holder, is_declared):
+    noting = wrapper(is_declared)(lambda x, log: log.append(2) or x)
+
+    def through_closure(x):
+        log = []
+        count = lambda: len(log)
+        return noting(x, log) * count()
+
+    def through_attribute(x):
+        options = Options([])
+        return noting(x, options.rate) * len(options.rate)
+
+    step = {
+        "local": lambda x: noting(x, log := []) * len(log),
+        "closure": through_closure,
+        "attribute": through_attribute,
+        "stack": lambda x: x * len(((log := []), noting(x, log))[0]),
+        "other list": lambda x: noting(x, (logs := [[]])[0]) * len(logs[0]),
+    }[holder]
+    compiled = torch.compile(step, backend="eager", fullgraph=not is_declared)
+    assert_close(compiled(torch.tensor(ramp(3))), ramp(3))
+
+
+READS = {
+    "length": len,
+    "presence": lambda state: "seen" in state,
+    "default": lambda state: state.get("seen", 0),
+    "values": lambda state: sum(state.values()),
+    "other key": lambda state: state["rate"],
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_key_that_the_body_adds(read):
+    def make():
+        state, look = {"rate": 3}, READS[read]
+        body = to_numpy(lambda x: x * state.setdefault("seen", 2))
+        return lambda x, _: body(x) * look(state), lambda: dict(state)
+
+    eager, compiled = outcomes(make, 2, fullgraph=read == "other key")
+    assert compiled == eager
+
+
+def test_a_cache_argument_that_misses_only_at_a_later_size():
+    cache = {3: 3.0, 4: 4.0}
+    body = to_numpy(lambda x, cache: x * cache.setdefault(len(x), float(len(x))))
+    fn = torch.compile(lambda x: body(x, cache), backend="eager")
+    for size in 3, 4, 5:
+        assert_close(fn(torch.tensor(ramp(size))), size * ramp(size))
+    assert list(cache) == [3, 4, 5]
+
+
+ASSIGNED = {
+    "function": (lambda x: lambda: 2, lambda value: value()),
+    "functions": (lambda x: [lambda: 2], lambda value: value[0]()),
+    "object with a function": (lambda x: Options(lambda: 2), lambda value: value.rate()),
+    "set": (lambda x: {1, 2}, len),
+    "tracked tensor": (lambda x: x * 2, len),
+}
+
+
+@pytest.mark.parametrize("kind", ASSIGNED)
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_value_that_no_graph_can_pass_on_breaks_the_graph(kind, is_declared):
+    (make, read), options = ASSIGNED[kind], Options()
+    body = wrapper(is_declared)(lambda x: x * read(options.rate))
+
+    def step(x):
+        options.rate = make(x)
+        return body(x.detach())
+
+    x = torch.tensor(ramp(3), requires_grad=True)
+    assert_close(torch.compile(step, backend="eager")(x), ramp(3) * read(make(x)))
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_dict_with_tensors_for_keys(is_read):
+    seen = {}
+    body = to_numpy((lambda x: x * len(seen)) if is_read else (lambda x: x * 1))
+
+    def step(x):
+        seen[x] = 1
+        return body(x)
+
+    compiled = torch.compile(step, backend="eager", fullgraph=not is_read)
+    assert_close(compiled(torch.tensor(ramp(3))), ramp(3))
+
+
+def test_a_declared_body_keeps_its_counts():
+    def make():
+        counts, options = {"calls": 0}, Options(0)
+
+        @wrapper(True)
+        def counting(x, counts):
+            counts["calls"] += 1
+            return x * counts["calls"]
+
+        @wrapper(True)
+        def advancing(x):
+            options.rate += 1
+            return x
+
+        return lambda x, _: advancing(counting(x, counts)) * options.rate, lambda: dict(counts)
+
+    eager, compiled = outcomes(make)
+    assert compiled == eager

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...._core import Node, Op
+from ...._core import Node, Op, Recipe
 from ...._protocol import Array, Source
 from .. import private
 from . import checkpointing, transforms
@@ -30,7 +30,7 @@ class TorchSource(Source):
                 "torch.compile."
             )
         if is_special and transforms.are_active(arrays):
-            return transforms.bind(op, arrays)
+            return transforms.bind(transforms.EagerCall(op), Recipe(op.primals), arrays)
         records = torch.is_grad_enabled()
         active = [records and array.requires_grad for array in arrays]
         has_tangents = False
@@ -139,8 +139,8 @@ class _Call(torch.autograd.Function):
         if is_plain:
             gradients = node.vjp(cotangents, wrt)
         else:
-            hint = transforms.Hint(node)
-            gradients = transforms.derive(op, "vjp", hint, saved[:count], cotangents, wrt or ())
+            call, recipe = transforms.EagerCall(op, node), Recipe(count)
+            gradients = transforms.derive(recipe, "vjp", call, saved[:count], cotangents, wrt or ())
         # torch ignores a last `None` where there is no anchor.
         return None, *gradients, None
 
@@ -152,8 +152,8 @@ class _Call(torch.autograd.Function):
         tracked = (a is not None and a.requires_grad for a in (*primals, *tangents))
         is_batched = any(map(transforms.is_legacy_batched, tangents))
         if is_batched or (torch.is_grad_enabled() and any(tracked)):
-            hint = transforms.Hint(node)
-            results = transforms.derive(op, "jvp", hint, primals, tangents, node.differentiable)
+            call, recipe = transforms.EagerCall(op, node), Recipe(op.primals)
+            results = transforms.derive(recipe, "jvp", call, primals, tangents, node.differentiable)
         else:
             with checkpointing.unhooked() if checkpointing.may_be_active() else _AS_IT_IS:
                 results = node.jvp(tangents)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _MODULE = "torch.utils.checkpoint"
 _COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
+_ENTRIES = frozenset(("forward", "backward", "_call_impl"))
 _RECORDS = "_crossgrad_records"
 
 
@@ -90,9 +91,12 @@ def unhooked() -> Iterator[None]:
 
 
 def _frames(stop: object) -> Iterator[FrameType]:
+    """Those that `_region` may know. Each compiled call comes by here, so the test is quick."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not stop:
-        yield frame
+    theirs = getattr(sys.modules.get(_MODULE), "__dict__", None)
+    while frame is not None and (code := frame.f_code) is not stop:
+        if code.co_name in _ENTRIES or frame.f_globals is theirs:
+            yield frame
         frame = frame.f_back
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from ...._core import Node, Op
+from ...._core import Node, Op, Recipe
 from ...._protocol import Array, Derivatives, Mask
 from ...._runtime import derivatives
 from .. import private
@@ -17,16 +18,41 @@ _UNTRACKED = -1
 _ANY_LEVEL = 1 << 30
 
 
-class Hint:
-    """What a call shares with its derivatives, at every level of a transform."""
+class Call:
+    """What a call shares with its derivatives, at every level of a transform.
 
-    def __init__(
-        self, node: Node | None = None, levels: Sequence[int] = (), collect: bool = False
-    ) -> None:
-        self.node, self.collect = node, collect
-        self.has_run = node is not None
-        # Per input: the innermost transform that differentiates it, or 0 for plain autograd.
-        self.levels = levels
+    Attributes:
+        node: What its derivatives need, once it has run and if it has any.
+        levels: Per input, the innermost transform that differentiates it, or 0 for plain autograd.
+    """
+
+    def __init__(self, name: str, node: Any = None) -> None:
+        self.name, self.node, self.has_run = name, node, node is not None
+        self.levels: Sequence[int] = ()
+        self.collect = False
+
+    def run(self, recipe: Recipe, arrays: Sequence[Array], active: Mask) -> list[Array]:
+        """The call's results. This sets `node`."""
+        raise NotImplementedError
+
+    def apply(self, recipe: Recipe, arrays: Sequence[Array]) -> list[Array]:
+        """A derivative's results."""
+        raise NotImplementedError
+
+
+class EagerCall(Call):
+    def __init__(self, op: Op, node: Node | None = None) -> None:
+        super().__init__(op.name, node)
+        self.op = op
+
+    def run(self, recipe: Recipe, arrays: Sequence[Array], active: Mask) -> list[Array]:
+        op = self.op.following(recipe)
+        outputs, self.node = checkpointing.run(op, list(arrays), active, self.collect)
+        return unaliased(outputs, arrays)
+
+    def apply(self, recipe: Recipe, arrays: Sequence[Array]) -> list[Array]:
+        with checkpointing.unhooked():
+            return self.op.following(recipe).apply(self.node, arrays)
 
 
 def are_active(arrays: Iterable[Array | None]) -> bool:
@@ -94,16 +120,17 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def bind(op: Op, arrays: list[Array]) -> Sequence[Array]:
-    hint = Hint(None, list(map(_level, arrays)), torch.is_grad_enabled() and _only_batches())
-    results: Sequence[Array] = _Operation.apply(op, hint, *arrays)
+def bind(call: Call, recipe: Recipe, arrays: list[Array]) -> Sequence[Array]:
+    call.levels = list(map(_level, arrays))
+    call.collect = torch.is_grad_enabled() and _only_batches()
+    results: Sequence[Array] = _Operation.apply(recipe, call, *arrays)
     if (
-        hint.collect
-        and isinstance(hint.node, Node)
-        and (set(hint.levels) <= {_UNTRACKED} or misses_weights(hint.node, arrays))
+        call.collect
+        and isinstance(call.node, Node)
+        and (set(call.levels) <= {_UNTRACKED} or misses_weights(call.node, arrays))
     ):
         raise NotImplementedError(
-            f"{op.name}: under torch.vmap, weights that the body closes over get gradients only "
+            f"{call.name}: under torch.vmap, weights that the body closes over get gradients only "
             "if an argument requires one too. Pass the weights as arguments, or use no_grad."
         )
     return results
@@ -153,16 +180,16 @@ def _is_differentiated(array: Array) -> bool:
 
 
 def derive(
-    op: Op,
+    recipe: Recipe,
     mode: derivatives.Mode,
-    hint: Hint,
+    call: Call,
     inputs: Sequence[Array],
     seeds: Derivatives,
     wanted: Mask,
 ) -> list[Array | None]:
-    if hint.node is None:
+    if call.node is None:
         return [None] * len(wanted)
-    return derivatives.derive(op, mode, inputs, seeds, wanted, lambda op, xs: _apply(op, hint, xs))
+    return derivatives.derive(recipe, mode, inputs, seeds, wanted, functools.partial(_apply, call))
 
 
 def filled(tangents: Derivatives, outputs: Sequence[Array], mask: Mask) -> tuple[Array | None, ...]:
@@ -173,10 +200,10 @@ def filled(tangents: Derivatives, outputs: Sequence[Array], mask: Mask) -> tuple
     )
 
 
-def _apply(op: Op, hint: Hint, arrays: Sequence[Array], level: int = 1) -> Sequence[Array]:
-    """Applies `op`, with `torch.vmap` in place of each level of the legacy batching."""
+def _apply(call: Call, recipe: Recipe, arrays: Sequence[Array], level: int = 1) -> Sequence[Array]:
+    """Applies `recipe`, with `torch.vmap` in place of each level of the legacy batching."""
     if not any(map(is_legacy_batched, arrays)):
-        results: Sequence[Array] = _Operation.apply(op, hint, *arrays)
+        results: Sequence[Array] = _Operation.apply(recipe, call, *arrays)
         return results
     # A tensor that lacks this level gets a batch of the size asked for.
     rows = [
@@ -184,9 +211,9 @@ def _apply(op: Op, hint: Hint, arrays: Sequence[Array], level: int = 1) -> Seque
     ]
     dims = tuple(0 if row is not None and len(row) else None for row in rows)
     if 0 not in dims:
-        return _apply(op, hint, arrays, level + 1)
+        return _apply(call, recipe, arrays, level + 1)
     batch = [array if dim is None else row for array, row, dim in zip(arrays, rows, dims)]
-    results = torch.vmap(lambda *row: _apply(op, hint, row, level + 1), dims)(*batch)
+    results = torch.vmap(lambda *row: _apply(call, recipe, row, level + 1), dims)(*batch)
     return [private.add_batch_dim(result, 0, level) for result in results]
 
 
@@ -194,24 +221,20 @@ class _Operation(torch.autograd.Function):
     """A call or any of its derivatives, whose own derivatives and batches are again such."""
 
     @staticmethod
-    def forward(op: Op, hint: Hint, *arrays: Array) -> tuple[Array, ...]:
-        if hint.has_run:
-            assert hint.node is not None
-            with checkpointing.unhooked():
-                return tuple(op.apply(hint.node, arrays))
-        active = [level != _UNTRACKED for level in hint.levels]
-        outputs, hint.node = checkpointing.run(op, list(arrays), active, hint.collect)
-        hint.has_run = True
-        return tuple(unaliased(outputs, arrays))
+    def forward(recipe: Recipe, call: Call, *arrays: Array) -> tuple[Array, ...]:
+        if call.has_run:
+            return tuple(call.apply(recipe, arrays))
+        call.has_run = True
+        return tuple(call.run(recipe, arrays, [level != _UNTRACKED for level in call.levels]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
-        ctx.op, ctx.hint, *arrays = inputs
+        ctx.recipe, ctx.call, *arrays = inputs
         ctx.count = len(arrays)
         ctx.inexact = [array.is_floating_point() or array.is_complex() for array in output]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*unmarked(output, ctx.inexact))
-        is_call = ctx.count == ctx.op.primals
+        is_call = ctx.count == ctx.recipe.primals
         ctx.save_for_backward(*arrays, *(output if is_call else ()))
         ctx.save_for_forward(*arrays, *output)
 
@@ -221,9 +244,9 @@ class _Operation(torch.autograd.Function):
         inputs = ctx.saved_tensors[: ctx.count]
         wrt = needed(ctx, 2)
         try:
-            return None, None, *derive(ctx.op, "vjp", ctx.hint, inputs, cotangents, wrt)
+            return None, None, *derive(ctx.recipe, "vjp", ctx.call, inputs, cotangents, wrt)
         except NotImplementedError as error:
-            if private.will_run is None and any(wrt[ctx.op.kept :]):
+            if private.will_run is None and any(wrt[ctx.recipe.kept :]):
                 error.add_note(
                     "Without torch's private entry points, torch.autograd.functional.jvp asks for "
                     "a second derivative too. Use torch.func.jvp."
@@ -233,20 +256,20 @@ class _Operation(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Array | None) -> tuple[Array | None, ...]:
         inputs, outputs = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
-        results = derive(ctx.op, "jvp", ctx.hint, inputs, tangents[2:], ctx.inexact)
+        results = derive(ctx.recipe, "jvp", ctx.call, inputs, tangents[2:], ctx.inexact)
         return filled(results, outputs, ctx.inexact)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], op: Op, hint: Hint, *arrays: Array) -> Any:
+    def vmap(info: Any, dims: tuple[Any, ...], recipe: Recipe, call: Call, *arrays: Array) -> Any:
         # Transforms inside this one differentiate each row on its own.
         outer = private.functorch.maybe_current_level() or 0 if private.functorch else 0
-        op = op.tracking([level > outer for level in hint.levels])
-        op, axes, result_axes = op.batched([dim is not None for dim in dims[2:]])
+        recipe = recipe.tracking([level > outer for level in call.levels])
+        recipe, axes, result_axes = recipe.batched([dim is not None for dim in dims[2:]])
         moved = []
         for array, dim, axis in zip(arrays, dims[2:], axes, strict=True):
             if axis is not None and dim is None:
                 moved.append(array.expand(info.batch_size, *array.shape).movedim(0, axis))
             else:
                 moved.append(array if axis is None else array.movedim(dim, axis))
-        results = _Operation.apply(op, hint, *moved)
+        results = _Operation.apply(recipe, call, *moved)
         return results, tuple(result_axes or [0] * len(results))

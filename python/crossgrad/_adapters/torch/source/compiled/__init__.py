@@ -1,14 +1,16 @@
-"""A wrapped call under `torch.compile`. Dynamo traces this, `outline` and `lent.refill`."""
+"""A wrapped call under `torch.compile`. Dynamo traces this, `outline` and `lent.refill`.
+
+`planning` makes the call's `CallSite`, `staging` puts it into the graph, and `operators` runs it.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
 
-from . import graph, lent, outline, staging
-from .program import PROGRAMS
+from . import dynamo, lent, outline, planning, staging
+from .site import SITES
 
 _ANCHOR = torch.empty(0, device="cpu")
 _ANCHOR.requires_grad = True
@@ -17,35 +19,24 @@ _ANCHOR.requires_grad = True
 def call(wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Puts one call into the graph that Dynamo is building."""
     leaves = outline.Leaves(outline.ARGUMENTS)
-    arguments = leaves.take((args, tuple(kwargs.items())))
+    leaves.addresses.append(id(wrapped))
+    outlines = [leaves.take((args, tuple(kwargs.items())))]
     # After a graph break, any part of this function may run as plain Python.
     if torch.compiler.is_dynamo_compiling():
         containers = list(leaves.lent)
-        assigned: list[outline.Outline] = []
-        staging.open_call()
-        while staging.find_changes((arguments, *assigned), (id(wrapped), *leaves.addresses)):
-            values: list[Any] = []
-            comptime(staging.hand_over_values)
-            assigned += [leaves.take(value) for value in values]
-        records = torch.is_grad_enabled()
-        active = tuple([records and tensor.requires_grad for tensor in leaves.tensors])
-        shared = tuple([isinstance(tensor, torch.nn.Parameter) for tensor in leaves.tensors])
-        addresses = (id(wrapped), *leaves.addresses)
-        if leaves.arrays:
-            arrays = leaves.arrays, tuple(leaves.array_places)  # noqa: F841
-            comptime(staging.note_arrays)
-        token = staging.begin(arguments, tuple(assigned), addresses, records, active, shared)
-        staging.observe(token, leaves.tensors, leaves.integers, leaves.floats)
-        refusal = staging.finish(token)
+        while values := dynamo.ask(planning.assigned_values, outlines, leaves.addresses):
+            outlines += [leaves.take(value) for value in values]
+        graphed = leaves.tensors, leaves.integers, leaves.floats
+        token, refusal = dynamo.ask(planning.plan, *graphed, leaves.arrays, containers)
         if not refusal:
-            program = getattr(PROGRAMS, token)
+            site = getattr(SITES, token)
             floats = [torch.ones((), dtype=torch.float64, device="cpu") * x for x in leaves.floats]
-            anchor = [_ANCHOR] if program.anchored or any(active) else []
-            outputs = graph.emit(token, leaves.tensors, leaves.integers, floats, anchor)
-            ordered = [outputs[n] for n in program.result_order]
-            for place, contents in program.refills:
-                lent.refill(containers[place], contents)
-            return outline.build(program.result, {outline.TENSOR: ordered})
+            anchor = [_ANCHOR] if site.anchored or site.is_tracked else []
+            outputs = staging.stage(token, leaves.tensors, leaves.integers, floats, anchor)
+            for place, names, contents in site.refills:
+                lent.refill(containers[place], names, contents)
+            ordered = [outputs[n] for n in site.result_order]
+            return outline.build(site.result, {outline.TENSOR: ordered})
         # With `fullgraph=True` this raises. Without it, the call runs outside the graph.
         torch._dynamo.graph_break(msg=refusal)
     return _call_eagerly(wrapped, args, kwargs)

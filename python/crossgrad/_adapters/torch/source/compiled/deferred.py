@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import operator
 import threading
 import types
@@ -16,12 +17,27 @@ from typing import Any, NamedTuple
 from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ....._runtime.reach import Reach
-from . import dynamo
+from ....._runtime.hidden import Withheld
+from ....._runtime.reach import UNSET, Reach
+from . import dynamo, outline
+from .dynamo import Variable
 
 _SEQUENCES = (list, set, collections.deque)
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_ANY_NEW_KEY = object()
+_NUMBERS = (variables.ConstantVariable, variables.SymNodeVariable)
 _NAMESPACES = (type, types.ModuleType)
+# What the traced code can make, and no outline can describe.
+_OPAQUE = (
+    variables.NestedUserFunctionVariable,
+    variables.SetVariable,
+    variables.lists.DequeVariable,
+    variables.IteratorVariable,
+)
+# By trace, a count of its calls and their turn. By log, the refusals that restarted its frame.
+_notes: Any = WeakIdKeyDictionary()
 
 
 class Change(NamedTuple):
@@ -30,10 +46,25 @@ class Change(NamedTuple):
     owner: Any
     key: Any
     is_attribute: bool
-    state: str
-    """`"set"`, `"deleted"`, or `"withheld"` for a value that the graph does not pass on."""
-    length: int | None
-    """Of a list or a set."""
+    stand_in: Any
+    """What the body finds there, or `None` if the graph passes the real value on."""
+
+
+class Unavailable(Withheld):
+    """Stands in for a value that the graph does not give to the body."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, what: str) -> None:
+        super().__init__(f"{name}: a compiled function cannot give the body {what}", type(self))
+
+    def __repr__(self) -> str:
+        return f"<{self._label}>"
+
+    def explain(self) -> str:
+        return f"{self._label}. Pass it as an argument, or drop fullgraph=True."
+
+    __array__ = __iter__ = __index__ = Withheld._refuse
 
 
 def holder_of(owner: Any, key: Any, is_attribute: bool) -> Any:
@@ -43,46 +74,46 @@ def holder_of(owner: Any, key: Any, is_attribute: bool) -> Any:
     return getattr(owner, "__dict__", owner) if is_in_dict else owner
 
 
-_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-
-
 class Deferred:
     """What is pending when one call is traced.
 
     Attributes:
         changes: Those in the body's reach.
-        values: Dynamo's variables for the values that the last `find` added.
+        withholds: Whether the graph keeps back a value whose name the body spells.
+        refusal: Why the body and the traced code cannot share their objects, if they cannot.
         turn: Lets one of the graph's calls at a time have its values in the user's objects.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._tracer: Any = InstructionTranslator.current_tx()
         self._effects = self._tracer.output.side_effects
         self.changes: list[Change] = []
-        self.values: list[Any] = []
-        self._found: set[Hashable] = set()
+        self.withholds = False
         # Dynamo keeps this log when it starts a frame again, and takes the same path through it.
-        self._log = vars(self._tracer.speculation_log).setdefault("_crossgrad_conflicts", {})
-        notes = vars(self._tracer)
-        self._serial = notes["_crossgrad_calls"] = notes.get("_crossgrad_calls", 0) + 1
-        self.turn = notes.setdefault("_crossgrad_turn", threading.RLock())
+        self._log = _notes.setdefault(self._tracer.speculation_log, {})
+        calls, self.turn = _notes.setdefault(self._tracer, (itertools.count(), threading.RLock()))
+        self._serial = next(calls)
+        self.refusal: str | None = self._log.get(self._serial)
 
-    @property
-    def must_be_one_graph(self) -> bool:
-        return bool(self._tracer.one_graph or self._tracer.error_on_graph_break)
-
-    def find(self, roots: Sequence[object]) -> bool:
-        """Adds the changes that `roots` lead to. Tells whether any of them has a value."""
-        self.values = []
-        pending = [entry for entry in self._pending() if _place(*entry[1:4]) not in self._found]
+    def find(self, roots: Sequence[object]) -> list[Variable]:
+        """Adds the changes that `roots` lead to. Returns the values that the graph passes on."""
+        found = {(id(change.owner), *change[1:3]) for change in self.changes}
+        pending = [entry for entry in self._pending() if (id(entry[1]), *entry[2:4]) not in found]
         if not pending:
-            return False
-        reach = Reach(roots)
+            return []
+        reach, values = Reach(roots), []
         reached = {*map(id, reach.snapshot.objects), *(id(s[0]) for s in reach.snapshot.slots())}
         for variable, owner, key, is_attribute, value in pending:
             is_shared = isinstance(owner, _NAMESPACES) or owner is self._tracer.f_globals
             if not (key in reach.names if is_shared else id(owner) in reached):
                 continue
+            if isinstance(key, variables.VariableTracker):
+                self.refusal = (
+                    "the compiled function changes a dict that the body reads, at a key that is no "
+                    "constant. Use another dict, or drop fullgraph=True."
+                )
+                return []
             if not is_shared and isinstance(owner, dict):
                 # Dynamo's own guard of identity cannot always join those on a dict's keys.
                 is_same = functools.partial(operator.is_, owner)
@@ -95,18 +126,25 @@ class Deferred:
             is_named = (
                 isinstance(owner, dict) or name in (None, "cell_contents") or name in reach.names
             )
-            state = "deleted" if value is None else _state(value, is_named)
-            length = len(value.items) if key is None and not isinstance(owner, dict) else None
-            self._found.add(_place(owner, key, is_attribute))
-            self.changes.append(Change(owner, key, is_attribute, state, length))
-            self.values += [value] * (state == "set")
-        return bool(self.values)
+            # Passing a value on costs copies and guards, which are wasted if no code names it.
+            stand_in: Any = None
+            if value is None:
+                stand_in = UNSET
+            elif (is_named or isinstance(value, _NUMBERS)) and _has_outline(value):
+                values.append(value)
+            else:
+                self.withholds |= is_named
+                stand_in = Unavailable(self._name, f"what it has put into {_label(owner, key)}")
+                if isinstance(owner, _SEQUENCES) and not is_attribute:
+                    stand_in = [stand_in] * len(value.items)
+            self.changes.append(Change(owner, key, is_attribute, stand_in))
+        return values
 
     def _tracked(self) -> Iterator[tuple[Any, Any]]:
         """Each object from outside the traced code that it has used, with its variable."""
         for value in self._effects.keepalive:
             variable = self._effects.id_to_variable.get(id(value))
-            if type(getattr(variable, "mutation_type", None)).__name__.endswith("Existing"):
+            if dynamo.is_from_outside(variable):
                 yield value, variable
 
     def _pending(self) -> Iterator[tuple[Any, Any, Any, bool, Any]]:
@@ -129,13 +167,8 @@ class Deferred:
                 items = [x.vt if isinstance(owner, set) else x for x in contents.items]
                 yield variable, owner, None, False, variables.TupleVariable(items)
 
-    def conflict(self) -> str | None:
-        """What an earlier trace of this frame found the body and the traced code to share."""
-        found: str | None = self._log.get(self._serial)
-        return found
-
     def watch(self, writes: Collection[Hashable]) -> None:
-        """Has the frame traced again, with a `conflict`, if it uses what the body writes."""
+        """Has the frame traced again, with a `refusal`, if it uses what the body writes."""
         output, effects = self._tracer.output, self._effects
         used = [change[:3] for change in self.changes]
         is_pending = effects.has_pending_mutation_of_attr
@@ -153,9 +186,12 @@ class Deferred:
             used.extend(self._entries_read(tracked))
             for owner, key, is_attribute in used:
                 holder = id(holder_of(owner, key, is_attribute))
-                is_added = holder in writes and not is_attribute and not _has(owner, key)
+                is_added = holder in writes and not is_attribute and key in (None, _ANY_NEW_KEY)
                 if (holder, key) in writes or is_added:
-                    self._log[self._serial] = _label(owner, key)
+                    self._log[self._serial] = (
+                        f"the body changes {_label(owner, key)}, which the compiled function uses "
+                        "too. Return the new value instead, or drop fullgraph=True."
+                    )
                     self._tracer.speculation_log.clear()
                     raise exc.RestartAnalysis(restart_reason="a wrapped call changes an object")
 
@@ -165,7 +201,9 @@ class Deferred:
 
     def _entries_read(self, tracked: list[tuple[Any, Any]]) -> Iterator[tuple[Any, Any, bool]]:
         """Dynamo tells of these reads only by its guards, and so not when it made them."""
-        guarded = {guard.name for guard in self._tracer.output.guards}
+        guards = self._tracer.output.guards
+        guarded = {g.name for g in guards}
+        surveyed = {g.name for g in guards if g.create_fn_name() not in ("TYPE_MATCH", "ID_MATCH")}
         names = self._tracer.f_globals
         yield from ((names, key, False) for key in names if f"G[{key!r}]" in guarded)
         for owner, variable in tracked:
@@ -175,18 +213,9 @@ class Deferred:
                 prefix = variable.source.name
                 yield from ((owner, key, False) for key in owner if f"{prefix}[{key!r}]" in guarded)
                 # Its length, or a key that the body may add.
-                yield owner, _ANY_NEW_KEY, False
-
-
-_ANY_NEW_KEY = object()
-
-
-def _has(owner: Any, key: Any) -> bool:
-    return isinstance(owner, dict) and key in owner
-
-
-def _place(owner: Any, key: Any, is_attribute: bool) -> Hashable:
-    return id(owner), key, is_attribute
+                is_plain = type(owner) is dict and not self._effects.is_modified(variable)
+                if prefix in surveyed or not is_plain:
+                    yield owner, _ANY_NEW_KEY, False
 
 
 def _label(owner: Any, key: Any) -> str:
@@ -198,7 +227,9 @@ def _label(owner: Any, key: Any) -> str:
 
 def _changed_entries(mapping: Any) -> Iterator[tuple[Any, Any]]:
     def key_of(variable: Any) -> Any:
-        return variable.value if hasattr(variable, "value") else variable.as_python_constant()
+        if variable.is_python_constant():
+            return variable.as_python_constant()
+        return getattr(variable, "value", variable.realize())
 
     before = {key_of(getattr(key, "vt", key)): x for key, x in mapping.original_items.items()}
     after = {key_of(key.vt): value for key, value in mapping.items.items()}
@@ -206,9 +237,11 @@ def _changed_entries(mapping: Any) -> Iterator[tuple[Any, Any]]:
     yield from ((k, x) for k, x in after.items() if mapping.is_new_item(before.get(k), x))
 
 
-def _state(value: Any, is_named: bool) -> str:
-    """Passing a value on costs copies and guards, which are wasted if no code spells its name."""
-    if value.is_realized() and isinstance(value.realize(), variables.NestedUserFunctionVariable):
-        return "withheld"
-    numbers = variables.ConstantVariable, variables.SymNodeVariable
-    return "set" if is_named or isinstance(value, numbers) else "withheld"
+def _has_outline(value: Variable, depth: int = 0) -> bool:
+    if value.source is not None or not value.is_realized():
+        return True
+    if isinstance(value := value.realize(), _OPAQUE) or depth > outline.MAX_DEPTH:
+        return False
+    items = vars(value).get("items", ())
+    parts = items.values() if isinstance(items, dict) else items
+    return all(_has_outline(part, depth + 1) for part in parts)

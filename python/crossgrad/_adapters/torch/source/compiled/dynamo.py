@@ -4,11 +4,75 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from torch._dynamo.bytecode_analysis import livevars_analysis
+from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import NumpyTensorSource, ShapeEnvSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, VariableTracker
+
+Variable: TypeAlias = Any
+"""What stands for a value while Dynamo traces."""
+
+
+def ask(function: Callable[..., Sequence[Any]], *arguments: Any) -> list[Any]:
+    """Where this is traced, `function` runs as plain Python on the variables for `arguments`.
+
+    It returns variables or strings, and the traced code gets their values.
+    """
+    answers: list[Any] = []
+    comptime(_answer)
+    return answers
+
+
+def _answer(frame: Any) -> None:
+    function, arguments, answers = (
+        frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("function", "arguments", "answers")
+    )
+    for answer in function.get_function()(*arguments.items):
+        answers.items.append(ConstantVariable.create(answer) if type(answer) is str else answer)
+
+
+def fake(variable: Variable) -> Any:
+    """The fake tensor or the symbolic number."""
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def may_break() -> bool:
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+def outlive_call(containers: Sequence[Variable]) -> list[int]:
+    """The places of those that anything but the wrapped call can still read."""
+    output = InstructionTranslator.current_tx().output
+    if all(container.source for container in containers):
+        return list(range(len(containers)))
+    effects, frame, found = output.side_effects, output.current_tx, set()
+    roots = [x for x in effects.id_to_variable.values() if is_from_outside(x)]
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith("crossgrad."):
+            names = livevars_analysis(frame.instructions, frame.current_instruction)
+            names |= {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
+            roots += [*frame.stack, *map(frame.symbolic_locals.get, names)]
+        frame = frame.parent
+
+    def note(variable: Variable) -> None:
+        found.add(id(variable))
+        roots.extend(effects.store_attr_mutations.get(variable, {}).values())
+
+    seen: dict[int, Any] = {}
+    while roots:
+        VariableTracker.visit(note, roots.pop(), seen)
+    return [n for n, x in enumerate(containers) if x.source or id(x.realize()) in found]
+
+
+def is_from_outside(variable: Variable) -> bool:
+    """Whether it stands for a mutable object that the traced code has not made."""
+    return type(getattr(variable, "mutation_type", None)).__name__.endswith("Existing")
 
 
 def guard(numbers: Sequence[Any], check: Callable[[tuple[Any, ...]], bool], why: str) -> None:
@@ -46,17 +110,12 @@ def guard_code(arguments: str, check: Callable[..., bool], why: str) -> None:
     install_guard(ShapeEnvSource().make_guard(wrapped_call))
 
 
-def local(frame: Any, name: str) -> Any:
-    """Dynamo's variable for a local of the frame that `comptime` gives."""
-    return frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
-
-
 class Origin(NamedTuple):
     code: str
     array: Any
 
 
-def origin(variable: Any) -> Origin | None:
+def origin(variable: Variable) -> Origin | None:
     """The real array behind a NumPy variable, unless the traced code has computed it."""
     source = (
         variable.source.base if isinstance(variable.source, NumpyTensorSource) else variable.source

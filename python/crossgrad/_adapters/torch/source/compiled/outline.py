@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from ....._runtime import containers
 
@@ -31,7 +31,7 @@ LENT = "lent"
 # Whether numbers may vary from run to run, and other objects are held by address.
 ARGUMENTS, RESULTS = True, False
 
-_MAX_DEPTH = 40
+MAX_DEPTH = 40
 _NUMPY_ARRAY = getattr(sys.modules.get("numpy"), "ndarray", ())
 # An older Dynamo can tell if an object has an attribute, but cannot list them.
 _LISTS_ATTRIBUTES = torch.__version__ >= (2, 16)
@@ -51,9 +51,8 @@ class Leaves:
         self.integers: list[int] = []
         self.floats: list[float] = []
         self.addresses: list[int] = []
-        self.arrays: list[Any] = []
-        """The NumPy arrays. Those of arguments are in `tensors` too, at `array_places`."""
-        self.array_places: list[int] = []
+        self.arrays: list[tuple[int, Any]] = []
+        """The NumPy arrays. Those of arguments are in `tensors` too, at the places given."""
         self.lent: list[Any] = []
         """The mutable containers without tensors, innermost first."""
 
@@ -64,22 +63,20 @@ class Leaves:
             return "constant", value, ()
         if type(value) is int or type(value) is float:
             if not self.of_arguments or has_static_value(value):
-                return "constant", _static(value), ()
+                return "constant", guard_scalar(value), ()
             if type(value) is int:
                 return _leaf(INTEGER, self.integers, value)
             return _leaf(FLOAT, self.floats, value)
-        if self.of_arguments and isinstance(value, _NUMPY_ARRAY):
-            # Dynamo holds NumPy arrays as tensors.
-            self.arrays.append(value)
-            self.array_places.append(len(self.tensors))
-            return "numpy", None, (self.take(torch.as_tensor(value)),)
         if isinstance(value, _NUMPY_ARRAY):
-            self.arrays.append(value)
-            return "array", _ByValue(value), ()
-        if depth > _MAX_DEPTH:
+            self.arrays.append((len(self.tensors), value))
+            if not self.of_arguments:
+                return "array", _ByValue(value), ()
+            # Dynamo holds NumPy arrays as tensors.
+            return "numpy", None, (self.take(torch.as_tensor(value)),)
+        if depth > MAX_DEPTH:
             raise ValueError(
                 f"crossgrad: under torch.compile, a wrapped call's trees must not be cyclic, or "
-                f"nested more than {_MAX_DEPTH} deep. Flatten them."
+                f"nested more than {MAX_DEPTH} deep. Flatten them."
             )
         kind, detail, children = self._split(value)
         if kind is None:
@@ -94,15 +91,6 @@ class Leaves:
             return self._lent(value, (kind, detail, parts))
         return kind, detail, parts
 
-    def contents(self, container: Any) -> Outline:
-        """What a lent container holds. `detail` has the names of its attributes."""
-        if isinstance(container, list):
-            return "contents", (), tuple(map(self.take, container))
-        if isinstance(container, dict):
-            return "contents", (), tuple(map(self.take, _flat_items(container)))
-        _, (_, names), children = attributes(container)
-        return "contents", names, tuple(map(self.take, children))
-
     def _lent(self, container: Any, inside: Outline) -> Outline:
         self.lent.append(container)
         return LENT, None, (inside,)
@@ -112,9 +100,9 @@ class Leaves:
         if isinstance(value, (tuple, list)):
             return "fields" if _is_named_tuple(cls) else "sequence", cls, list(value)
         if isinstance(value, collections.defaultdict):
-            return "defaultdict", None, [value.default_factory, *_flat_items(value)]
+            return "defaultdict", None, [value.default_factory, *flat_items(value)]
         if isinstance(value, dict):
-            return "keywords" if _is_dataclass(cls) else "dict", cls, _flat_items(value)
+            return "keywords" if _is_dataclass(cls) else "dict", cls, flat_items(value)
         if isinstance(value, slice):
             return "fields", slice, [value.start, value.stop, value.step]
         if self.of_arguments and isinstance(value, types.MethodType):
@@ -122,7 +110,7 @@ class Leaves:
         if self.of_arguments and isinstance(value, functools.partial):
             return "partial", None, [value.func, value.args, value.keywords]
         if self.of_arguments and cls is torch.nn.ParameterDict:
-            return "parameters", cls, _flat_items(value)
+            return "parameters", cls, flat_items(value)
         if self.of_arguments and cls is torch.nn.ParameterList:
             return "parameters", cls, [x for n, entry in enumerate(value) for x in (str(n), entry)]
         if _is_container(cls):
@@ -134,12 +122,17 @@ class Leaves:
             return "constant", value, ()
         if isinstance(value, types.FunctionType):
             # Dynamo guards a function by its code alone, which closures share.
-            _stamp(id(value))
+            if not _stamp(id(value)):
+                torch._dynamo.graph_break(
+                    msg="crossgrad: a graph cannot pass a wrapped call a function that was made "
+                    "inside torch.compile. Define it outside, or drop fullgraph=True."
+                )
             return _leaf(OBJECT, self.addresses, id(value), value._crossgrad_stamp)  # type: ignore[attr-defined]
-        if _is_blank(id(value), type(value)):
+        exists, is_blank = _existence(id(value), type(value))
+        if is_blank:
             # An object made by the traced code does not exist yet: only its attributes do.
             kind, detail, children = attributes(value)
-            if children or not _exists(id(value), type(value)):
+            if children or not exists:
                 parts = tuple([self.take(child, depth + 1) for child in children])
                 return self._lent(value, (kind, detail, parts))
         if isinstance(value, torch.nn.Module) and hasattr(value, "training"):
@@ -223,11 +216,7 @@ def _is_mutable(kind: str, detail: Any) -> bool:
     return issubclass(detail, list) if kind == "sequence" else kind in ("dict", "defaultdict")
 
 
-def _static(number: Any) -> Any:
-    return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
-
-
-def _flat_items(mapping: Mapping[Any, Any]) -> list[Any]:
+def flat_items(mapping: Mapping[Any, Any]) -> list[Any]:
     return [part for key, value in mapping.items() for part in (key, value)]
 
 
@@ -295,28 +284,20 @@ def _is_container(cls: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _exists(address: int, cls: type) -> bool:
-    return type(object_at(address)) is cls
-
-
-@torch.compiler.assume_constant_result
-def _is_blank(address: int, cls: Any) -> bool:
+def _existence(address: int, cls: Any) -> tuple[bool, bool]:
+    """Whether the real object has this class, and whether it may be a blank that Dynamo fills."""
     value = object_at(address)
     if type(value) is not cls:
-        return True
+        return False, True
     slots, has_dict = _storage(cls)
     is_filled = any(hasattr(value, name) for name in slots) or (has_dict and vars(value))
     constructor: object = cls.__new__
-    return constructor is object.__new__ and not is_filled
+    return True, constructor is object.__new__ and not is_filled
 
 
 @torch.compiler.assume_constant_result
 def _stamp(address: int) -> bool:
     function = object_at(address)
-    if not isinstance(function, types.FunctionType):
-        raise TypeError(
-            "crossgrad: a function made inside torch.compile cannot be an argument of a wrapped "
-            "call. Define it outside the compiled code."
-        )
-    vars(function)["_crossgrad_stamp"] = str(address)
-    return True
+    if exists := isinstance(function, types.FunctionType):
+        vars(function)["_crossgrad_stamp"] = str(address)
+    return exists

@@ -19,8 +19,8 @@ from ....._runtime.sizes.expression import Expression, Sizes, Type, evaluate
 from ....._runtime.sizes.guess import guess_shapes
 from ....._runtime.sizes.samples import Samples
 from . import dynamo
-from .probing import Probe, outside_transforms
-from .program import integer_name, size_name
+from .site import integer_name, size_name
+from .trials import Trials, outside_transforms
 
 Shapes: TypeAlias = Sequence[tuple[int | Expression, ...]]
 
@@ -29,59 +29,60 @@ _CHECKED_IDLE_VALUES = 64
 _MAX_VERDICTS = 1 << 14
 
 
-def dynamic_shapes(probe: Probe, sizes: dict[str, Any], floats: list[Any]) -> Shapes:
+def dynamic_shapes(trials: Trials, sizes: dict[str, Any], floats: list[Any]) -> Shapes:
     """Guesses the shapes, and guards the graph on the guess."""
     varying = {name: size for name, size in sizes.items() if not isinstance(size, int)}
     if not varying and not floats:
-        return [spec.shape for spec in probe.first.specs]
-    for n, hint in enumerate(probe.float_hints):
-        varied = [*probe.float_hints[:n], 1.5 * hint + 0.25, *probe.float_hints[n + 1 :]]
-        if _differs(probe, varied):
+        return trials.first.shapes
+    for n, hint in enumerate(trials.float_hints):
+        varied = [*trials.float_hints[:n], 1.5 * hint + 0.25, *trials.float_hints[n + 1 :]]
+        if _differs(trials, varied):
             guard_scalar(floats[n])
 
     # Sizes that Dynamo knows to be equal go by the first one's name.
     firsts: dict[str, str] = {}
     names = {name: firsts.setdefault(str(size), name) for name, size in varying.items()}
-    integers = {names[name] for name in map(integer_name, range(probe.integers)) if name in names}
-    samples = _samples(probe, names)
+    integers = {names[name] for name in map(integer_name, range(trials.integers)) if name in names}
+    samples = _samples(trials, names)
     extents = {size for shape, _ in samples.inputs for size in shape}
     idle = {name for name in integers - extents if _is_idle(samples, name)}
     is_idle = [first in idle for first in names.values()] + [True] * len(floats)
     names = _settle(samples, {n: first for n, first in names.items() if first not in idle}, varying)
 
-    samples = _samples(probe, names)
-    shapes = None if integers - idle else _traced(probe, samples)
+    samples = _samples(trials, names)
+    shapes = None if integers - idle else _traced(trials, samples)
     shapes = shapes or guess_shapes(samples, list(samples.base))
-    check = _Check(probe, shapes, list(varying), is_idle)
-    why = f"{probe.program.name}: the shapes of its result follow another rule at these sizes"
+    check = _Check(trials, shapes, list(varying), is_idle)
+    why = f"{trials.site.name}: the shapes of its result follow another rule at these sizes"
     dynamo.guard([*varying.values(), *floats], check, why)
     return shapes
 
 
-def _differs(probe: Probe, floats: list[float]) -> bool:
+def _differs(trials: Trials, floats: list[float]) -> bool:
     try:
-        return probe.infer(probe.hints, floats) != probe.first
+        found = trials.infer(trials.hints, floats)
+        return found != trials.first or found.shapes != trials.first.shapes
     except Exception:
         return False
 
 
-def _samples(probe: Probe, names: dict[str, str]) -> Samples:
+def _samples(trials: Trials, names: dict[str, str]) -> Samples:
     """Samples in which each size of `names` has the value of the one that it maps to."""
 
     def infer(sizes: Sizes) -> list[Spec]:
-        given = probe.hints | {name: sizes[first] for name, first in names.items()}
-        found = probe.first if given == probe.hints else probe.infer(given, probe.float_hints)
-        if found.result != probe.first.result:
+        given = trials.hints | {name: sizes[first] for name, first in names.items()}
+        found = trials.first if given == trials.hints else trials.infer(given, trials.float_hints)
+        if found.result != trials.first.result:
             raise ValueError("A leaf of the result follows a size.")
-        return found.specs
+        return list(map(Spec, found.shapes, found.dtypes))
 
     def type_of(tensor: int) -> Type:
-        rank, dtype, _ = probe.types[tensor]
+        rank, dtype, _ = trials.types[tensor]
         places = (size_name(tensor, axis) for axis in range(rank))
-        return tuple(names.get(p, probe.hints[p]) for p in places), Spec((), dtype).dtype
+        return tuple(names.get(p, trials.hints[p]) for p in places), Spec((), dtype).dtype
 
-    base = {first: probe.hints[first] for first in names.values()}
-    return Samples(infer, list(map(type_of, probe.first.order)), base)
+    base = {first: trials.hints[first] for first in names.values()}
+    return Samples(infer, list(map(type_of, trials.first.order)), base)
 
 
 def _is_idle(samples: Samples, name: str) -> bool:
@@ -115,11 +116,11 @@ def _settle(samples: Samples, names: dict[str, str], sizes: dict[str, Any]) -> d
     return {name: free[first] for name, first in names.items() if first in free}
 
 
-def _traced(probe: Probe, samples: Samples) -> Shapes | None:
+def _traced(trials: Trials, samples: Samples) -> Shapes | None:
     if not samples.base:
         return None
-    with probe.prepared() as (op, _, _):
-        shapes: Any = samples.traced(op, probe.program.device.index)
+    with trials.prepared(trials.hints, trials.float_hints) as (_, op, _, _):
+        shapes: Any = samples.traced(op, trials.site.device.index)
     return None if shapes is None or any(None in shape for shape in shapes) else list(shapes)
 
 
@@ -130,12 +131,14 @@ class _Check:
     is checked only when its order of magnitude is new, and the operator's own check does the rest.
     """
 
-    def __init__(self, probe: Probe, shapes: Shapes, names: list[str], is_idle: list[bool]) -> None:
-        self._probe, self._shapes, self._names, self._is_idle = probe, shapes, names, is_idle
+    def __init__(
+        self, trials: Trials, shapes: Shapes, names: list[str], is_idle: list[bool]
+    ) -> None:
+        self._trials, self._shapes, self._names, self._is_idle = trials, shapes, names, is_idle
         self._idle_values: set[Hashable] = set()
         self._verdicts: dict[Hashable, bool] = {}
         self._has_failed = False
-        self._hints = (*(probe.hints[name] for name in names), *probe.float_hints)
+        self._hints = (*(trials.hints[name] for name in names), *trials.float_hints)
 
     def __call__(self, values: tuple[Any, ...]) -> bool:
         verdict = values == self._hints or self._verdicts.get(values)
@@ -154,20 +157,16 @@ class _Check:
         return verdict is not False
 
     def _holds(self, values: tuple[Any, ...]) -> bool:
-        probe, count = self._probe, len(self._names)
-        sizes = probe.hints | dict(zip(self._names, values))
+        trials, count = self._trials, len(self._names)
+        sizes = trials.hints | dict(zip(self._names, values))
         try:
             with outside_transforms(), torch.no_grad():
-                found = probe.infer(sizes, values[count:])
+                found = trials.infer(sizes, values[count:])
         except Exception:
             # No other graph could do better. The real run raises the error, if it is a real one.
             return True
-        guessed = [
-            (tuple(evaluate(size, sizes) for size in shape), spec.dtype)
-            for shape, spec in zip(self._shapes, probe.first.specs)
-        ]
-        inferred = [(spec.shape, spec.dtype) for spec in found.specs]
-        return found.result == probe.first.result and inferred == guessed
+        guessed = [tuple(evaluate(size, sizes) for size in shape) for shape in self._shapes]
+        return found == trials.first and found.shapes == guessed
 
 
 def _magnitude(number: float) -> Hashable:

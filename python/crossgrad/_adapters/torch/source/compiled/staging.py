@@ -1,157 +1,133 @@
-"""Finds a call's results while Dynamo traces it."""
+"""Puts a call and its derivatives into the graph that torch's autograd is tracing."""
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.func import debug_unwrap as unwrap
 
+from ....._core import Recipe, Spec
 from ....._protocol import Array, Mask
-from ....._runtime.errors import exception_text
+from ....._runtime.derivatives import derive
 from .. import transforms
-from . import dynamo, outline
-from .deferred import Deferred
-from .outline import Outline
-from .probing import Probe, outside_transforms
-from .program import Program, Result, symbols
-from .sizes import dynamic_shapes
-
-_latest = threading.local()
-
-
-class _Refusal(Exception):  # noqa: N818
-    """The call cannot be part of a graph."""
-
-
-@torch.compiler.assume_constant_result
-def open_call() -> bool:
-    _latest.deferred, _latest.arrays = Deferred(), {}
-    return True
-
-
-@torch.compiler.assume_constant_result
-def find_changes(outlines: Sequence[Outline], addresses: Sequence[int]) -> bool:
-    """Whether the traced code has assigned further values that the body may read."""
-    return bool(_latest.deferred.find([outlines, *map(outline.object_at, addresses)]))
-
-
-def hand_over_values(frame: Any) -> None:
-    """Puts those values into the traced frame's list `values`."""
-    dynamo.local(frame, "values").items.extend(_latest.deferred.values)
-
-
-def note_arrays(frame: Any) -> None:
-    """Finds where the NumPy arrays in the traced frame's `arrays` come from."""
-    arrays, places = dynamo.local(frame, "arrays").items
-    found = zip(places.as_python_constant(), map(dynamo.origin, arrays.items))
-    _latest.arrays = {place: origin for place, origin in found if origin is not None}
-
-
-@torch.compiler.assume_constant_result
-def begin(
-    arguments: Outline,
-    assigned: Sequence[Outline],
-    addresses: Sequence[int],
-    records: bool,
-    active: Mask,
-    shared: Mask,
-) -> str:
-    objects = [outline.object_at(address) for address in addresses]
-    program = Program(arguments, objects, records, shared)
-    program.expect(_latest.deferred, assigned)
-    _latest.token, _latest.active = program.token, active
-    return str(_latest.token)
+from . import operators
+from .operators import Type
+from .site import CallSite
 
 
 @torch.compiler.allow_in_graph
-def observe(token: str, tensors: list[Array], integers: list[Any], floats: list[Any]) -> None:
-    """Notes the symbolic leaves, which Dynamo shows only to a function in its graph."""
-    if getattr(_latest, "token", None) == token:
-        _latest.token, _latest.leaves = None, (tensors, integers, floats)
+def stage(
+    token: str, tensors: list[Array], integers: list[Any], floats: list[Array], anchor: list[Array]
+) -> list[Array]:
+    """The call's results. `anchor` may hold a tracked tensor, which has no other role."""
+    site = CallSite.find(token)
+    call, inputs = _StagedCall(site, tensors, integers, floats), [tensors[n] for n in site.order]
+    has_tangents = [site.has_tangents[n] for n in site.order]
+    if not any(has_tangents) and not transforms.are_active(inputs):
+        return list(_FirstOrder.apply(call, *inputs, *anchor))
+    return list(transforms.bind(call, Recipe(len(inputs)).tracking(has_tangents), inputs))
 
 
-@torch.compiler.assume_constant_result
-def finish(token: str) -> str:
-    """Completes the call's program, or says why the call must stay out of the graph."""
-    program = Program.find(token)
-    tensors, integers, floats = vars(_latest).pop("leaves")
-    deferred, active = vars(_latest).pop("deferred"), _latest.active
-    program.has_tangents = list(map(transforms.has_tangent, tensors))
+class _StagedCall(transforms.Call):
+    """Its node is a list of tensors: the key, the results, and the parameters that are shared."""
+
+    def __init__(
+        self, site: CallSite, tensors: list[Array], integers: list[Any], floats: list[Array]
+    ) -> None:
+        super().__init__(site.name)
+        self.site, self._leaves = site, (tensors, integers, floats)
+
+    def run(self, recipe: Recipe, arrays: Sequence[Array], active: Mask) -> list[Array]:
+        site, (tensors, integers, floats) = self.site, self._leaves
+        shapes, batch = [iter(array.shape) for array in arrays], []
+        for level in recipe.levels:
+            sizes = [next(shape) for shape in itertools.compress(shapes, level)]
+            batch.append(sizes[0])
+        results = site.result_types(tensors, integers)
+        types = [Type((*batch, *shape), dtype, site.device) for shape, dtype in results]
+        given = dict(zip(site.order, arrays))
+        # A transform wraps even the tensors that it does not follow.
+        tensors = [given[n] if n in given else unwrap(t) for n, t in enumerate(tensors)]
+        leaves = tensors, integers, list(map(unwrap, floats))
+        operation = operators.describe(site.name, recipe.tracking(active), types)
+        with _never_recomputed():
+            staged: list[Array] = operators.call(site.token, self.collect, *leaves, *operation)
+        *outputs, key = staged
+        self.node = [key, *outputs, *itertools.compress(tensors, site.shared)]
+        return outputs
+
+    def apply(self, recipe: Recipe, arrays: Sequence[Array]) -> list[Array]:
+        return _derivative(self.site, self.node, recipe, arrays)
+
+
+def _derivative(
+    site: CallSite, node: Sequence[Array], recipe: Recipe, arrays: Sequence[Any], *zeros: Type
+) -> list[Array]:
+    """The derivative's results, and then `zeros`. A `Type` may stand for each of the primals."""
+    key, *kept = node
+    # A recipe only moves sizes around. So a number can stand for each symbolic one, and a last
+    # axis for the dtype and device.
+    codes: dict[str, tuple[int, Any]] = {}
+
+    def spec(array: Any) -> Spec:
+        parts = *array.shape, (array.dtype, array.device)
+        return Spec([codes.setdefault(str(x), (len(codes), x))[0] for x in parts], "bool")
+
+    specs = recipe.result_specs([*map(spec, arrays)], [*map(spec, kept[: len(site.results)])])
+    meanings = dict(codes.values())
+    found = ([meanings[code] for code in result.shape] for result in specs)
+    types = [Type(shape, *kind) for *shape, kind in found]
+    operation = operators.describe(site.name, recipe, [*types, *zeros])
+    results: list[Array] = operators.derivative(key, kept, [*arrays[recipe.primals :]], *operation)
+    return results
+
+
+class _FirstOrder(torch.autograd.Function):
+    """A call outside any transform, in which weights that the body closes over get gradients.
+
+    The anchor's gradient keeps the backward pass in the graph when no argument is tracked.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _StagedCall, *tensors: Array) -> tuple[Array, ...]:
+        ctx.site = site = call.site
+        inputs, call.collect = tensors[: len(site.order)], site.records
+        # The inputs themselves are not kept: the graph may free them.
+        ctx.types = [Type(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs]
+        ctx.active = [site.records and tensor.requires_grad for tensor in inputs]
+        outputs = call.run(Recipe(len(inputs)), inputs, ctx.active)
+        ctx.set_materialize_grads(False)
+        # With the anchor among them, torch notices that the gradient is differentiated again.
+        ctx.save_for_backward(*call.node, *tensors[len(inputs) :])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
+        anchors: list[Array] = []
+
+        def bind(recipe: Recipe, arrays: list[Any]) -> list[Array]:
+            empty = Type((0,), torch.get_default_dtype(), torch.device("cpu"))
+            zeros = [empty] if ctx.site.anchored else []
+            results = _derivative(ctx.site, ctx.saved_tensors, recipe, arrays, *zeros)
+            anchors.extend(results.pop() for _ in zeros)
+            return results
+
+        gradients = derive(Recipe(len(ctx.types)), "vjp", ctx.types, cotangents, ctx.active, bind)
+        # torch ignores a last `None` where there is no anchor.
+        return None, *gradients, *(anchors or [None])
+
+
+@contextlib.contextmanager
+def _never_recomputed() -> Iterator[None]:
+    """Overrides an enclosing checkpoint, whose second run would draw other random numbers."""
+    meta = torch.fx.traceback.get_current_meta()
+    before = meta.pop("recompute", None)
     try:
-        with outside_transforms():
-            _stage(program, tensors, integers, floats, active, deferred)
-    except Exception as error:
-        program.discard()
-        refusal = str(error) if isinstance(error, _Refusal) else exception_text(error)
-        return f"{program.name}: {refusal}"
-    return ""
-
-
-def _stage(
-    program: Program,
-    tensors: list[Array],
-    integers: list[Any],
-    floats: list[Any],
-    active: Mask,
-    deferred: Deferred,
-) -> None:
-    _check_direction(program, tensors)
-    if shared := deferred.conflict():
-        raise _Refusal(
-            f"the body changes {shared}, which the compiled function uses too. Return the new "
-            "value instead, or drop fullgraph=True."
-        )
-    program.device = next((t.device for t in tensors if t.is_cuda), torch.device("cpu"))
-    origins = vars(_latest).pop("arrays")
-    known = {place: origin.array.copy() for place, origin in origins.items()}
-    probe = Probe(program, tensors, integers, floats, known)
-    program.order, program.result, program.result_order, specs = probe.first
-    for place, array in known.items():
-        if any(outline.same_array(array, constant) for constant in probe.constants):
-            # It is static data that the result carries on, and so a part of this graph.
-            why = f"{program.name}: a static NumPy array among its arguments has changed"
-            dynamo.guard_code(
-                origins[place].code, functools.partial(outline.same_array, array), why
-            )
-    program.hidden = [n for n, flag in enumerate(active) if flag and n not in program.order]
-    if program.hidden:
-        probe.infer(probe.hints, probe.float_hints)
-    sizes = symbols(tensors, integers)
-    if probe.writes:
-        deferred.watch(probe.writes)
-    if probe.changes_arrays or probe.changes_copies:
-        _repeat_changes(program, probe, deferred, [*sizes.values(), *floats])
-    shapes = dynamic_shapes(probe, sizes, floats)
-    program.results = [
-        Result(shape, getattr(torch, spec.dtype)) for shape, spec in zip(shapes, specs)
-    ]
-    may_anchor = program.records and not any(active) and transforms.are_plain(tensors)
-    program.anchored = may_anchor and probe.captures()
-
-
-def _repeat_changes(program: Program, probe: Probe, deferred: Deferred, numbers: list[Any]) -> None:
-    """Has the traced code do to its containers what the body does to its copies of them."""
-    if deferred.must_be_one_graph and not probe.changes_arrays:
-        program.refills = probe.refills()
-    if not program.refills:
-        raise _Refusal(
-            "the body changes a container or a NumPy array among its arguments, of which a graph "
-            "can only pass a copy. Return the new value instead, or drop fullgraph=True."
-        )
-    for number in numbers:
-        guard_scalar(number)
-
-
-def _check_direction(program: Program, tensors: list[Array]) -> None:
-    options = program.wrapped._definition[1]
-    has_rules = options["jvp"] or options["vjp"]
-    source = options["source"] or ("torch" if tensors else None)
-    if source != "torch" or (options["target"] == source and not has_rules):
-        raise _Refusal(
-            "torch.compile can trace a wrapped call only from torch into another framework. "
-            "Pass source='torch' to wrap, or drop fullgraph=True."
-        )
+        yield
+    finally:
+        if before is not None:
+            meta["recompute"] = before
