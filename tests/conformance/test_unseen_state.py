@@ -98,7 +98,7 @@ def test_a_model_that_was_traced_in_evaluation_is_watched_once_it_trains(source,
 
 def test_a_pure_body_is_seldom_watched(monkeypatch):
     watched, watching = [], audit.Audit._watching
-    monkeypatch.setattr(audit.Audit, "_watching", lambda self: watched.append(1) or watching(self))
+    monkeypatch.setattr(audit.Audit, "_watching", lambda *a: watched.append(1) or watching(*a))
     options = {"rate": 0}
     step = stepper(JAX, wrap(JAX, NUMPY)(lambda x: x * options["rate"] if x[0] else x))
     for options["rate"] in range(100):

@@ -32,7 +32,8 @@ class Audit:
     def __init__(self, body: Body, found: Reach, shown: Footprint, reads_values: bool) -> None:
         self.roots, self._name, self._framework = body.roots, body.name, body.framework
         self._footprint, self._gap = shown, _LONGEST_GAP
-        if BRANCH in (names := found.users_names) and (may_draw(names) or may_write(names, names)):
+        self._may_draw = may_draw(names := found.users_names)
+        if BRANCH in names and (self._may_draw or may_write(names, names)):
             self._gap = 1 if reads_values else _GAP_OF_SUSPECTS
         self._flags: Snapshot | None = None
         self._runs, self._has_warned = 0, False
@@ -48,16 +49,17 @@ class Audit:
             ]
             self._flags, self._runs = Snapshot([], 0, flags), 0
         self._runs += 1
-        is_due = self._runs % self._gap == 0 or self._runs.bit_count() == 1
-        return self._watching() if is_due else None
+        is_thorough = self._runs % _LONGEST_GAP == 0 or self._runs.bit_count() == 1
+        is_due = is_thorough or self._runs % self._gap == 0
+        return self._watching(is_thorough or self._may_draw) if is_due else None
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _watching(self, with_draws: bool) -> Iterator[None]:
         threads, before = _other_threads(), reach.with_contents(self.roots, reach.WIDE)
         arrays = [(x, t) for x in before.leaves if _core.framework_of(x) and (t := target_of(x))]
         versions = [_version(*entry) for entry in arrays]
         others = [x for x in before.leaves if not _core.framework_of(x) and not callable(x)]
-        start = Ticket(others, is_checkpoint=False)
+        start = Ticket(others) if with_draws else None
         # Where arrays are immutable, a journal sees the writes and draws, and costs little.
         target = self._framework.adapter.target
         journal = contextlib.nullcontext() if self._framework.mutable else target.journal(True)
@@ -67,7 +69,7 @@ class Audit:
         if _other_threads() != threads:
             return
         changed = [slot for slot in before.changes() if not reach.is_bookkeeping(slot)]
-        if notes.draws or start.settle() or _has_moved(start, others):
+        if notes.draws or (start and (start.settle() or _has_moved(start, others))):
             effect = "draws random numbers"
         elif changed:
             effect = f"changes {reach.label(changed[0])}"
@@ -94,7 +96,7 @@ def _has_moved(start: Ticket, leaves: list[object]) -> bool:
     """A generator tells only as it is put back, so it is put forward again afterwards."""
     if not start.generators:
         return False
-    end = Ticket(leaves, is_checkpoint=False)
+    end = Ticket(leaves)
     moved = [restore() for _, restore in start.generators]
     for _, restore in end.generators:
         restore()

@@ -29,16 +29,20 @@ class Hindsight:
         self._turn = threading.RLock()
         self._unused: list[object] = []
         self._usual = reach.QUICK
+        self._large: tuple[list[int], Snapshot] | None = None
 
     def look(self, roots: Sequence[object]) -> Snapshot:
-        """What a call sees. Only of a large reach is it worth finding the part that is in use."""
+        """What a call sees. Of a large reach, only the part in use, and once for many calls."""
+        roots = [root for root in roots if type(root) not in (int, float)]
+        if (large := self._large) and large[0] == list(map(id, roots)) and not large[1].changes():
+            return large[1]
         # With this much to spare, a walk passes over nothing that a full one would open.
-        spare = 4 * reach.QUICK
-        seen = reach.with_contents(roots, self._usual + spare, self._unused)
+        seen = reach.with_contents(roots, self._usual + 4 * reach.QUICK, self._unused)
         if len(seen.objects) > self._usual:
             self._unused = reach.Reach(roots).unused()
             seen = reach.with_contents(roots, reach.FULL, self._unused)
             self._usual = max(2 * len(seen.objects), reach.QUICK)
+        self._large = (list(map(id, roots)), seen) if len(seen.objects) > reach.QUICK else None
         return seen
 
     def run(self, seen: Snapshot, roots: Sequence[object], rule: Callable[[], T]) -> T:
