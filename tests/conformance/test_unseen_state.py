@@ -1,6 +1,7 @@
 """State that a comparison of objects before and after a trial or a trace would miss."""
 
 import contextvars
+import itertools
 import random
 import threading
 import types
@@ -333,3 +334,64 @@ def test_a_trial_leaves_nothing_in_an_array_of_objects(source, target):
     for count in 1, 2:
         assert_close(step(), count * X)
         assert table.tolist() == [[count, None], [dict.fromkeys(range(count)), None]]
+
+
+class Local(threading.local):
+    gain, count = 1.0, 0
+
+
+@directions(TO_TORCH)
+def test_thread_local_options_and_state_are_the_callers(source, target):
+    local = Local()
+
+    @wrap(source, target)
+    def counted(x):
+        local.count += 1
+        return x * local.gain + local.shift + local.count
+
+    def twice(x):
+        for local.shift in 10.0, 20.0:
+            x = counted(x)
+        return x
+
+    step = stepper(source, twice)
+    assert_close(step(), X + 33)
+    local.gain = 2.0
+    assert_close(step(), 2 * (2 * X + 13) + 24)
+    assert local.count == 4
+
+
+@directions(to_target(NUMPY, pairs=COMPILED_PAIRS))
+def test_a_body_that_takes_from_an_iterator_is_told_what_to_declare(source, target):
+    items = itertools.count()
+    body = lambda x: x + np.float32(next(items))
+    assert_close(stepper(source, wrap(source, target, out=lambda x: x, ordered=True)(body))(), X)
+    with pytest.warns(RuntimeWarning, match="iterator.* out= and ordered=True"):
+        stepper(source, wrap(source, target)(body))()
+
+
+def refilling(buffer, fn):
+    def twice(x):
+        for buffer[:] in 2, 3:
+            x = fn(x)
+        return x
+
+    return twice
+
+
+@directions(SOURCES)
+def test_a_large_array_that_the_traced_function_refills_is_reported(source, target):
+    buffer = np.ones(5000, "float32")
+    with pytest.warns(RuntimeWarning, match="large array"):
+        stepper(source, refilling(buffer, wrap(source, target)(lambda x: x * buffer[:3])))()
+
+
+@directions(RULE_PAIRS)
+def test_a_large_array_that_is_refilled_before_a_rule_reads_it_is_reported(source, target):
+    buffer, x = np.ones(5000, "float32"), source.array(X)
+    body = lambda x: x * float(buffer[0])
+    blind = wrap(source, target, vjp=lambda args, y, seed: (seed * y / args[0],))(body)
+    assert_close(source.grad(refilling(buffer, blind), x), np.full(3, 6))
+    reading = wrap(source, target, vjp=lambda args, y, seed: (body(seed),))(body)
+    with pytest.warns(RuntimeWarning, match="large array"):
+        source.grad(refilling(buffer, reading), x)

@@ -1,6 +1,6 @@
-"""What belongs to the thread that calls a compiled step: context variables, and autocast.
+"""What belongs to the thread that calls a compiled step: context variables, local data, autocast.
 
-A compiler knows nothing of either, and may run the body on a thread of its own.
+A compiler knows nothing of these, and may run the body on a thread of its own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._core import Body, Snapshot
+from . import reach
 from .spelling import is_machinery
 
 T = TypeVar("T")
@@ -33,6 +34,9 @@ class Gauge(Protocol):
 
     def read(self, thread: int | None = None) -> Blocks:
         """Of this thread, or of one that has called `publish`."""
+
+    def is_idle(self) -> bool:
+        """Whether this thread is sure to be in no such block. It is quicker than `read`."""
 
     def publish(self) -> None: ...
 
@@ -67,7 +71,8 @@ class Ambient:
     def __init__(self, body: Body, found: Snapshot, outside: dict[str, Blocks]) -> None:
         self._name, self._thread = body.name, threading.get_ident()
         self._variables = [x for x in found.leaves if type(x) is contextvars.ContextVar]
-        self._context = _live_context() if self._variables else None
+        self._locals = [(x, vars(x)) for x in found.leaves if issubclass(type(x), threading.local)]
+        self._context = _live_context() if self._variables or self._locals else None
         self._gauge = GAUGES.get(target := body.framework.adapter.name)
         if self._gauge is not None:
             self._gauge.publish()
@@ -80,6 +85,8 @@ class Ambient:
         if (gauge := self._gauge) is None:
             return
         if threading.get_ident() == self._thread:
+            if self._used is None and self._follows is not None and gauge.is_idle():
+                return
             around = gauge.read()
             # The runtime has a call follow the blocks around it, if it was traced and first run so.
             if self._follows is None:
@@ -106,6 +113,20 @@ class Ambient:
         return self._borrowing(self._context) if _is_compilers_thread() else None
 
     @contextlib.contextmanager
+    def local_data(self) -> Iterator[None]:
+        """The same for the options in its `threading.local`s, whose other objects are its own."""
+        pairs = [(theirs, vars(x)) for x, theirs in self._locals]
+        pairs = pairs if pairs and _is_compilers_thread() else []
+        lent = [(own, *item) for theirs, own in pairs for item in _options(theirs).items()]
+        before = reach.assign(lent)
+        try:
+            yield
+        finally:
+            for theirs, own in pairs:
+                theirs.update(_options(own))
+            reach.assign(before)
+
+    @contextlib.contextmanager
     def _borrowing(self, context: contextvars.Context) -> Iterator[None]:
         tokens = [
             variable.set(context[variable]) for variable in self._variables if variable in context
@@ -125,6 +146,10 @@ class Ambient:
         finally:
             for token in tokens:
                 token.var.reset(token)
+
+
+def _options(data: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in [*data.items()] if reach.is_option(value)}
 
 
 def _value_if_unset(variable: contextvars.ContextVar[Any]) -> object:

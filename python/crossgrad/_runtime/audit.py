@@ -18,7 +18,7 @@ from .reach import Reach
 from .second_runs import Ticket, target_of
 from .spelling import BRANCH, may_draw, may_write
 
-_LONGEST_GAP, _GAP_OF_SUSPECTS = 256, 16
+_LONGEST_GAP, _GAP_OF_SUSPECTS = 1024, 16
 _LARGEST_VARIABLE = 1 << 10
 
 
@@ -36,22 +36,27 @@ class Audit:
         if BRANCH in names and (self._may_draw or may_write(names, names)):
             self._gap = 1 if reads_values else _GAP_OF_SUSPECTS
         self._flags: Snapshot | None = None
-        self._runs, self._has_warned = 0, False
+        self._runs, self._is_over = 0, shown.has_effects
 
     def watch(self) -> contextlib.AbstractContextManager[None] | None:
         """The block for a run that starts now, if that one is due."""
-        if self._has_warned or not ordering.is_taken_for_pure(self._footprint):
+        if self._is_over:
             return None
-        if self._gap > 1 and (self._flags is None or self._flags.changes()):
+        if self._flags is not None and self._flags.changes():
+            self._runs = 0
+        runs = self._runs = self._runs + 1
+        is_thorough = runs % _LONGEST_GAP == 0 or runs.bit_count() == 1
+        if (runs % self._gap and not is_thorough) or not ordering.is_taken_for_pure(
+            self._footprint
+        ):
+            return None
+        if is_thorough and self._gap > 1:
             slots = Snapshot(self.roots, reach.WIDE).slots()
             flags = [
                 (x, [key]) for x, key, value in slots if type(value) is bool and type(key) is str
             ]
-            self._flags, self._runs = Snapshot([], 0, flags), 0
-        self._runs += 1
-        is_thorough = self._runs % _LONGEST_GAP == 0 or self._runs.bit_count() == 1
-        is_due = is_thorough or self._runs % self._gap == 0
-        return self._watching(is_thorough or self._may_draw) if is_due else None
+            self._flags = Snapshot([], 0, flags) if flags else None
+        return self._watching(is_thorough or self._may_draw)
 
     @contextlib.contextmanager
     def _watching(self, with_draws: bool) -> Iterator[None]:
@@ -77,7 +82,7 @@ class Audit:
             effect = "changes an array or a variable"
         else:
             return
-        self._has_warned = True
+        self._is_over = True
         warnings.warn(
             f"{self._name} {effect} in this run, but did not when it was traced, so the compiler "
             "may move, merge or drop its calls. Wrap it with ordered=True.",

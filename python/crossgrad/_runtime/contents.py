@@ -1,4 +1,4 @@
-"""Makes a slot of what an array or a context variable holds, which is no attribute of it."""
+"""Makes slots of what the walk cannot open: arrays, context variables and thread-local data."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ Namespace: TypeAlias = tuple[object, list[str] | None]
 
 LARGEST_OPTION, LARGEST_ARGUMENT = 1 << 12, 1 << 20
 """The bytes of an array that counts as a value: anywhere in reach, and as an argument itself."""
+_GLIMPSED = 61
 
 
 class Contents:
@@ -31,6 +32,14 @@ class _Memory(Contents):
     def value(self, memory: bytes | None) -> None:
         if memory is not None:
             _core.write_bytes(self.subject, memory)
+
+
+class Glimpse(Contents):
+    """A few entries of a large NumPy array. They show most edits, and cannot undo one."""
+
+    @property
+    def value(self) -> object:
+        return self.subject.flat[:: self.subject.size // _GLIMPSED | 1].tobytes()
 
 
 class _Entries(Contents):
@@ -85,11 +94,20 @@ def subject_of(holder: Any) -> Any:
 
 def of_containers(leaves: Iterable[Any], largest: float = LARGEST_OPTION) -> list[Namespace]:
     """For a snapshot, the leaves that hold other objects."""
-    return [
-        (_Binding(x) if type(x) is contextvars.ContextVar else _Entries(x), ["value"])
-        for x in leaves
-        if type(x) is contextvars.ContextVar or (_holds_objects(x) and x.nbytes <= largest)
-    ]
+    found: list[Namespace] = []
+    for leaf in leaves:
+        if type(leaf) is contextvars.ContextVar:
+            found.append((_Binding(leaf), ["value"]))
+        elif issubclass(type(leaf), threading.local):
+            found.append((vars(leaf), None))
+        elif _holds_objects(leaf) and leaf.nbytes <= largest:
+            found.append((_Entries(leaf), ["value"]))
+    return found
+
+
+def glimpses(leaves: Iterable[Any]) -> list[Namespace]:
+    large = (x for x in leaves if _is_numpys(x) and x.nbytes > LARGEST_OPTION)
+    return [(Glimpse(x), ["value"]) for x in large if not x.dtype.hasobject]
 
 
 def of_arrays(leaves: Iterable[Any], largest: int = LARGEST_OPTION) -> list[Namespace]:
@@ -97,9 +115,12 @@ def of_arrays(leaves: Iterable[Any], largest: int = LARGEST_OPTION) -> list[Name
     return [(_Memory(x), ["value"]) for x in leaves if _is_option(x, largest)]
 
 
+def _is_numpys(leaf: object) -> bool:
+    return type(leaf).__name__ == "ndarray" and type(leaf).__module__ == "numpy"
+
+
 def _holds_objects(leaf: Any) -> bool:
-    cls = type(leaf)
-    return (cls.__name__, cls.__module__) == ("ndarray", "numpy") and leaf.dtype.kind == "O"
+    return _is_numpys(leaf) and leaf.dtype.kind == "O"
 
 
 def _is_option(array: Any, largest: int) -> bool:

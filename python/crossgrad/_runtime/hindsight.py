@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .._core import Snapshot
+from .._core import Body, Snapshot
 from . import contents, reach
 from .second_runs import Sandbox
 
@@ -16,6 +17,10 @@ T = TypeVar("T")
 
 class _ClashError(Exception):
     """A rule has written to a slot that was set back for it."""
+
+
+def _restorable(slots: list[reach.Slot]) -> list[reach.Slot]:
+    return [slot for slot in slots if type(slot[0]) is not contents.Glimpse]
 
 
 class Hindsight:
@@ -45,15 +50,43 @@ class Hindsight:
         self._large = (list(map(id, roots)), seen) if len(seen.objects) > reach.QUICK else None
         return seen
 
-    def run(self, seen: Snapshot, roots: Sequence[object], rule: Callable[[], T]) -> T:
-        if changed := seen.changes():
-            self._sort_out(changed, roots)
-        while earlier := [slot for slot in changed if reach.place(slot) not in self._live]:
+    def run(self, seen: Snapshot, body: Body, rule: Callable[[], T]) -> T:
+        if not (changed := seen.changes()):
+            result = rule()
+            self._note(seen.changes())
+            return result
+        roots = body.roots
+        self._sort_out(changed, roots)
+        edited = [slot for slot in changed if type(slot[0]) is contents.Glimpse]
+        held = [(holder, key, reach.get(holder, key)) for holder, key, _ in edited]
+        result = self._run_with_earlier(seen, roots, rule, changed)
+        # What the rule has written itself is a sum or a workspace.
+        self._note([slot for slot in held if not reach.holds(*slot)])
+        if edited := [slot for slot in edited if reach.place(slot) not in self._live]:
+            self._note(edited)
+            read = reach.Reach([*self._rules, *roots[:-1]]).in_use().leaves
+            if not {id(slot[0].subject) for slot in edited}.isdisjoint(map(id, read)):
+                warnings.warn(
+                    f"{body.name}: a large array that its rule can read was edited in place after "
+                    "the call, and the rule sees the new values. Make a new array for each call.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return result
+
+    def _run_with_earlier(
+        self,
+        seen: Snapshot,
+        roots: Sequence[object],
+        rule: Callable[[], T],
+        changed: list[reach.Slot],
+    ) -> T:
+        while earlier := [s for s in _restorable(changed) if reach.place(s) not in self._live]:
             with contextlib.suppress(_ClashError), reach.swapped(earlier, self._turn):
                 return self._run_swapped(seen, [*self._rules, *roots], rule, earlier)
             changed = seen.changes()
         result = rule()
-        self._note(seen.changes())
+        self._note(_restorable(seen.changes()))
         return result
 
     def _sort_out(self, changed: list[reach.Slot], roots: Sequence[object]) -> None:
@@ -74,7 +107,7 @@ class Hindsight:
         # Only a sandbox undoes writes to arrays, but it costs too much for every run.
         with contextlib.nullcontext() if self._has_swapped else Sandbox(None, True, roots):
             result = rule()
-            self._note(seen.changes())
+            self._note(_restorable(seen.changes()))
             if any(reach.place(slot) in self._live for slot in slots):
                 reach.assign(before.changes())
                 raise _ClashError

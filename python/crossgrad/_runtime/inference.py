@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -85,7 +86,8 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         raise
     hidden.withhold_made_up(body, box.undone)
     found = _footprint(box, body.ordered)
-    only_read = (x for x in _arrays(box.reach) if _place(x) not in found.writes)
+    _warn_of_iterators(body, box.reach)
+    only_read = [x for x in _arrays(box.reach) if _place(x) not in found.writes]
     audit = Audit(body, box.reach, found, reads_values) if results else None
     moment = Moment(body, box.reach, only_read, box.undone, audit, found.draws)
     return Findings(results, found, moment)
@@ -94,6 +96,8 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
 def declared(body: Body) -> Findings:
     """For a call whose result is declared, and whose body need not accept made-up data."""
     found = Reach(body.roots)
+    if not body.ordered:
+        _warn_of_iterators(body, found)
     writes, places = may_write(found.names, found.users_names), _places(found)
     guess = Footprint(
         draws=may_draw(found.names) or _is_training(found),
@@ -104,6 +108,17 @@ def declared(body: Body) -> Findings:
     )
     audit = Audit(body, found, guess, reads_values=False)
     return Findings(None, guess, Moment(body, found, _arrays(found), [], audit, draws=False))
+
+
+def _warn_of_iterators(body: Body, found: Reach) -> None:
+    leaves = found.in_use().leaves if "next" in found.users_names else ()
+    if any(hasattr(type(x), "__next__") and not hasattr(type(x), "fileno") for x in leaves):
+        warnings.warn(
+            f"{body.name} may take items from an iterator. Inferring its shapes uses some up, and "
+            "its calls look pure to a compiler. Wrap it with both out= and ordered=True.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _is_small(spec: Spec) -> bool:

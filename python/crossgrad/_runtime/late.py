@@ -14,7 +14,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._core import Body, Snapshot
@@ -89,7 +89,7 @@ class Moment:
         self,
         body: Body,
         found: Reach,
-        arrays: Iterable[Any],
+        arrays: Sequence[Any],
         written: Sequence[Slot],
         audit: Audit | None,
         draws: bool,
@@ -157,13 +157,17 @@ class Moment:
                 else:
                     self._overridden.pop(place, None)
             for place, slot in list(self._doubts.items()):
-                if not _is_option(now := reach.get(*slot[:2])) or now != slot[2]:
+                if not reach.is_option(now := reach.get(*slot[:2])) or now != slot[2]:
                     self._doubts.pop(place, None)
                     self._warn(
                         f"keeps the value that the compiled function gave to {reach.label(slot)}, "
                         "which has changed since. If that was a default, set it before the step."
                     )
-            with reach.swapped(slots, self._turn) if slots else idle, watch or idle:
+            with (
+                reach.swapped(slots, self._turn) if slots else idle,
+                self._ambient.local_data(),
+                watch or idle,
+            ):
                 yield
 
     def _warn(self, message: str) -> None:
@@ -179,11 +183,17 @@ class Moment:
         for place, slot in seen.items():
             if place in state:
                 continue
-            if place in self._stored or (place in assigned and not defaults.get(place)):
+            if type(slot[0]) is contents.Glimpse:
+                if place in assigned:
+                    self._warn(
+                        "can read a large array that the compiled function edits in place after "
+                        "the call, and sees the last values. Make a new array for each call."
+                    )
+            elif place in self._stored or (place in assigned and not defaults.get(place)):
                 self._fixed.append(slot)
                 if place in defaults and place not in self._stored:
                     self._doubts[place] = slot
-            elif _is_option(slot[2]):
+            elif reach.is_option(slot[2]):
                 self._seen[place] = slot
         local = (s[0] for s in (*self._seen.values(), *self._doubts.values()) if _is_local(s))
         self.holders = list({id(x): x for x in map(contents.subject_of, local)}.values())
@@ -246,7 +256,7 @@ def _defaults(
         for place, (holder, key, _) in unset.items()
         if place not in stored and place not in unnamed
         if (is_default := code.sets_default(variables.get(id(holder), key)))
-        or _is_option(reach.get(holder, key))
+        or reach.is_option(reach.get(holder, key))
     }
 
 
@@ -258,10 +268,6 @@ def _variables(snapshot: Snapshot) -> dict[int, str]:
         if type(function) is types.FunctionType
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
     }
-
-
-def _is_option(value: object) -> bool:
-    return value is None or isinstance(value, bool | int | float | complex | str)
 
 
 def _is_local(slot: Slot) -> bool:

@@ -17,6 +17,7 @@ import itertools
 import math
 import operator
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -119,6 +120,8 @@ def _may_be_opened(cls: type) -> bool:
     # An iterator's position belongs with its threads and files, which cannot be rewound.
     if hasattr(cls, "__next__") or registry.classify(cls)[0] is not None:
         return False
+    if issubclass(cls, threading.local):
+        return False
     if _package(cls) in sys.stdlib_module_names:
         containers = (dict, list, set, tuple, frozenset, bytearray, collections.deque)
         return issubclass(cls, containers + _RECORDS)
@@ -171,9 +174,12 @@ class Reach:
             for found in contents.of_containers(self.snapshot.leaves, math.inf):
                 self._containers.setdefault(id(contents.subject_of(found[0])), found)
 
-    def with_contents(self, arrays: Iterable[Any]) -> Snapshot:
-        """Another snapshot, which has the memory of the small ones among `arrays` as slots."""
+    def with_contents(self, arrays: Sequence[Any]) -> Snapshot:
+        """Another snapshot, which has the memory of `arrays` as slots, or a glimpse of it."""
         namespaces = [*self._held(self._namespaces()), *contents.of_arrays(arrays)]
+        if contents.glimpses(arrays):
+            used = set(map(id, self.in_use().leaves))
+            namespaces += contents.glimpses(x for x in arrays if id(x) in used)
         return Snapshot(list(self._roots.values()), FULL, namespaces)
 
     def in_use(self) -> Snapshot:
@@ -260,7 +266,7 @@ class Versions:
         for snapshot, addresses, number in list(self._known):
             if addresses == list(map(id, roots)) and not snapshot.changes():
                 return number
-        snapshot = with_contents(roots, QUICK)
+        snapshot = with_contents(roots, QUICK, glimpses=False)
         self._known.appendleft((snapshot, list(map(id, roots)), number := next(self._numbers)))
         return number
 
@@ -270,13 +276,16 @@ def _is_opened(cls: type) -> bool:
     return opening_of_type(cls).form not in ("leaf", "class", "inert")
 
 
-def with_contents(roots: Sequence[object], budget: int, shut: Sequence[object] = ()) -> Snapshot:
+def with_contents(
+    roots: Sequence[object], budget: int, shut: Sequence[object] = (), glimpses: bool = True
+) -> Snapshot:
     """A snapshot that has the contents of context variables and small arrays among its slots."""
     snapshot = Snapshot(roots, budget, [], shut)
     # So many arrays are a data set, of which only the nearest could be options.
     is_crowded = budget > QUICK and len(snapshot.leaves) > _MANY_LEAVES
     leaves = Snapshot(roots, QUICK).leaves if is_crowded else snapshot.leaves
-    found = contents.of_arrays(leaves) + contents.of_arrays(roots, contents.LARGEST_ARGUMENT)
+    found = contents.glimpses(leaves if glimpses else ())
+    found += contents.of_arrays(leaves) + contents.of_arrays(roots, contents.LARGEST_ARGUMENT)
     found += contents.of_containers(snapshot.leaves)
     found = list({id(contents.subject_of(entry[0])): entry for entry in found}.values())
     return Snapshot(roots, budget, found, shut) if found else snapshot
@@ -361,6 +370,10 @@ def swapped(slots: Sequence[Slot], turn: Turn) -> Iterator[None]:
 
 def place(slot: Slot) -> tuple[int, Any]:
     return id(contents.subject_of(slot[0])), slot[1]
+
+
+def is_option(value: object) -> bool:
+    return value is None or issubclass(type(value), int | float | complex | str)
 
 
 def label(slot: Slot) -> str:

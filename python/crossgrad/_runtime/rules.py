@@ -72,7 +72,7 @@ class _RuleRun(Linearization):
     ) -> Derivatives:
         groups = self.inputs, self.outputs, seeds
         apply = functools.partial(self._over_rows, rule, reverse, self.body.levels, *groups)
-        return self.target.hindsight.run(self.seen, self.body.roots, apply)
+        return self.target.hindsight.run(self.seen, self.body, apply)
 
     def calculus(self) -> None:
         raise NotImplementedError(

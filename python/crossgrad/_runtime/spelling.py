@@ -67,7 +67,10 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     if any(map(_WRITER.fullmatch, found)) or any(map(_assigns_in_place, with_nested(code))):
         found.update([f"{name}=" for name in found])
     steps = {step for part in with_nested(code) for step in part.co_code[::2]}
-    if not steps.isdisjoint(_STORES) or (code.co_freevars and dis.opmap["STORE_DEREF"] in steps):
+    cells = steps_of(code) if code.co_freevars and dis.opmap["STORE_DEREF"] in steps else ()
+    if steps & _STORES or any(
+        s.opname == "STORE_DEREF" and s.argval in code.co_freevars for s in cells
+    ):
         found.add(_STORE)
     if not steps.isdisjoint(_BRANCHES):
         found.add(BRANCH)

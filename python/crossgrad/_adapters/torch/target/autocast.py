@@ -41,6 +41,9 @@ class Gauge:
             None if (now := settings()) == OFF else now, torch.autocast_decrement_nesting()
         )
 
+    def is_idle(self) -> bool:
+        return settings() is OFF
+
     def publish(self) -> None:
         self._published[threading.get_ident()] = self.read()
         if self._is_patched:
