@@ -15,8 +15,9 @@ from .._protocol import Array, Target
 from . import footprint, ordering, reach
 from .footprint import Footprint
 from .reach import Reach
-from .second_runs import Ticket, target_of
+from .restorers import target_of
 from .spelling import BRANCH, may_draw, may_write
+from .tickets import Ticket
 
 _LONGEST_GAP, _GAP_OF_SUSPECTS = 1024, 16
 _LARGEST_VARIABLE = 1 << 10
@@ -64,7 +65,7 @@ class Audit:
         arrays = [(x, t) for x in before.leaves if _core.framework_of(x) and (t := target_of(x))]
         versions = [_version(*entry) for entry in arrays]
         others = [x for x in before.leaves if not _core.framework_of(x) and not callable(x)]
-        start = Ticket(others) if with_draws else None
+        start = Ticket(others, is_checkpoint=False) if with_draws else None
         # Where arrays are immutable, a journal sees the writes and draws, and costs little.
         target = self._framework.adapter.target
         journal = contextlib.nullcontext() if self._framework.mutable else target.journal(True)
@@ -101,7 +102,7 @@ def _has_moved(start: Ticket, leaves: list[object]) -> bool:
     """A generator tells only as it is put back, so it is put forward again afterwards."""
     if not start.generators:
         return False
-    end = Ticket(leaves)
+    end = Ticket(leaves, is_checkpoint=False)
     moved = [restore() for _, restore in start.generators]
     for _, restore in end.generators:
         restore()

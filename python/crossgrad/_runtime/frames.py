@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import dis
-import functools
 import inspect
 import itertools
 import math
@@ -16,10 +15,13 @@ import traceback
 import types
 from typing import Any
 
+from .._core import Snapshot
 from . import reach
+from .reach import Reach, Slot
 from .spelling import defaults_in, is_users, names_in, steps_of
 
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_MODE_FLAGS = ("training", "deterministic", "use_running_average")
 _tracers: list[str] = []
 
 
@@ -49,37 +51,54 @@ def traces(is_beginning: bool = False) -> list[list[types.FrameType]]:
 
 
 class TracedCode:
-    """Holds the frames, and so must not outlive the call.
-
-    Attributes:
-        depth: How many traces enclose the call.
-        receivers: For each method that was called, its objects. `None` is one that is not known.
-        stores: The `id` and key of each place that was assigned, on every path and whatever it
-            held. A closure's variable has the `id` of its value.
-    """
+    """Holds the frames, and so must not outlive the call. `depth` counts the traces around it."""
 
     def __init__(self) -> None:
         around = traces()
         self.depth = len(around)
-        self.receivers: dict[str, list[object]] = collections.defaultdict(list)
-        self.stores: set[tuple[int, Any]] = set()
         self._frames = [frame for frames in around for frame in frames]
+        self._receivers: dict[str, list[object]] = collections.defaultdict(list)
+        self._stores: set[tuple[int, Any]] = set()
+        """The `id` of a holder and a key, or that of a closure variable's value and its name."""
         for frame in self._frames:
             self._read(frame)
 
     def called(self, *methods: str) -> list[object]:
-        return [receiver for method in methods for receiver in self.receivers[method]]
+        """The objects on which it has called these methods. `None` is one that is not known."""
+        return [receiver for method in methods for receiver in self._receivers[method]]
 
-    def sets_default(self, name: object) -> bool:
-        """Whether the code, or any that it may call, assigns this name only if it is unset."""
-        return any(name in defaults_in(code) for code in self._codes)
+    def stored(self, snapshot: Snapshot) -> set[Any]:
+        """The places that it assigns on every path, whatever they held."""
+        models = self.called("train", "eval")
+        if not models and not self._stores:
+            return set()
+        is_known = all(model is not None for model in models)
+        switched = set(map(id, (Snapshot(models, reach.FULL) if is_known else snapshot).objects))
+        variables = _variables(snapshot)
+        return {
+            reach.place((holder, key, value))
+            for holder, key, value in snapshot.slots()
+            if (id(holder) in switched and key in _MODE_FLAGS)
+            or (id(holder), key) in self._stores
+            or (id(holder) in variables and (id(value), variables[id(holder)]) in self._stores)
+        }
 
-    @functools.cached_property
+    def defaults(self, found: Reach, assigned: list[Slot], stored: set[Any]) -> dict[Any, bool]:
+        """The other places that it has set and were unset, and whether it is seen to test that."""
+        unset = {reach.place(s): s for s in assigned if s[2] is None or s[2] is reach.UNSET}
+        if not (places := unset.keys() - stored):
+            return {}
+        variables, tested = _variables(found.snapshot), set().union(*map(defaults_in, self._codes))
+        slots = (unset[place] for place in places - set(map(reach.place, found.unnamed())))
+        return {reach.place(s): variables.get(id(s[0]), s[1]) in tested for s in slots}
+
+    @property
     def _codes(self) -> list[types.CodeType]:
+        """The frames' code, and any of the user's that it may call."""
         names = frozenset().union(*(names_in(frame.f_code) for frame in self._frames))
         roots = [x for frame in self._frames for x in frame.f_locals.values()]
         roots += [frame.f_globals.get(name) for frame in self._frames for name in names]
-        return [*(frame.f_code for frame in self._frames), *reach.Reach(roots, names).codes]
+        return [*(frame.f_code for frame in self._frames), *Reach(roots, names).codes]
 
     def _read(self, frame: types.FrameType) -> None:
         steps = [step for step in steps_of(frame.f_code) if step.offset < frame.f_lasti]
@@ -98,7 +117,7 @@ class TracedCode:
             elif kind in ("LOAD_ATTR", "LOAD_METHOD"):
                 value = _attribute(owner, name)
                 if kind == "LOAD_METHOD" or "self" in step.argrepr or callable(value):
-                    self.receivers[name].append(owner)
+                    self._receivers[name].append(owner)
             elif kind == "LOAD_CONST":
                 item = (owner, name) if type(name) is str else item
             elif kind == "BINARY_SUBSCR" or (kind, step.argrepr) == ("BINARY_OP", "[]"):
@@ -114,7 +133,17 @@ class TracedCode:
                 }
                 # What was read before may have gone into the value.
                 if mentions[key] == 1 if kind == "STORE_SUBSCR" else not mentions[name]:
-                    self.stores.update((id(x), k) for x, k in places.get(kind, ()))
+                    self._stores.update((id(x), k) for x, k in places.get(kind, ()))
+
+
+def _variables(snapshot: Snapshot) -> dict[int, str]:
+    """The names of the closures' cells, by `id`."""
+    return {
+        id(cell): name
+        for function in snapshot.objects
+        if type(function) is types.FunctionType
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
+    }
 
 
 def _last_bindings(steps: list[dis.Instruction]) -> dict[str, float]:

@@ -16,7 +16,8 @@ from .audit import Audit
 from .footprint import Footprint
 from .late import Moment
 from .reach import Reach
-from .second_runs import Sandbox, target_of
+from .restorers import target_of
+from .second_runs import Sandbox
 from .spelling import may_draw, may_write
 
 # A trace does without the value of a larger constant, which would have to be copied.

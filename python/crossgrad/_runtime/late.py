@@ -11,7 +11,6 @@ import contextlib
 import gc
 import sys
 import threading
-import types
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -20,13 +19,10 @@ from typing import Any
 from .._core import Body, Snapshot
 from . import ambient, contents, frames, reach
 from .audit import Audit
-from .frames import note_tracer as note_tracer
 from .reach import Reach, Slot
 from .reach import Turn as Turn
 
 pinned = reach.swapped
-
-_MODE_FLAGS = ("training", "deterministic", "use_running_average")
 
 _callees: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _settled: weakref.WeakValueDictionary[int, Moment] = weakref.WeakValueDictionary()
@@ -101,8 +97,8 @@ class Moment:
         # What the body itself assigns is its state, and runs on from call to call.
         self._state = set(map(reach.place, written))
         self._assigned = [] if _trace.mark is None else _trace.mark.changes()
-        self._stored = _stored(code, snapshot)
-        self._defaults = _defaults(code, found, self._assigned, self._stored)
+        self._stored = code.stored(snapshot)
+        self._defaults = code.defaults(found, self._assigned, self._stored)
         self._arguments = [(path, id(value)) for path, value, _ in body.statics]
         self._turn: Turn = contextlib.nullcontext()
         self._fixed: list[Slot] = []
@@ -157,7 +153,10 @@ class Moment:
                 else:
                     self._overridden.pop(place, None)
             for place, slot in list(self._doubts.items()):
-                if not reach.is_option(now := reach.get(*slot[:2])) or now != slot[2]:
+                now = reach.get(*slot[:2])
+                if now is not slot[2] and not (
+                    reach.is_option(now) and reach.is_option(slot[2]) and now == slot[2]
+                ):
                     self._doubts.pop(place, None)
                     self._warn(
                         f"keeps the value that the compiled function gave to {reach.label(slot)}, "
@@ -223,51 +222,6 @@ class Moment:
                 self._overridden[place] = self._seen[place], left
             if place in self._doubts:
                 self._doubts[place] = holder, key, left
-
-
-def _stored(code: frames.TracedCode, snapshot: Snapshot) -> set[Any]:
-    """The places that the traced code is seen to assign, though perhaps what they held."""
-    models = code.called("train", "eval")
-    if not models and not code.stores:
-        return set()
-    # An unknown receiver may be any model.
-    is_known = all(model is not None for model in models)
-    switched = set(map(id, (Snapshot(models, reach.FULL) if is_known else snapshot).objects))
-    variables = _variables(snapshot)
-    return {
-        reach.place((holder, key, value))
-        for holder, key, value in snapshot.slots()
-        if (id(holder) in switched and key in _MODE_FLAGS)
-        or (id(holder), key) in code.stores
-        or (id(holder) in variables and (id(value), variables[id(holder)]) in code.stores)
-    }
-
-
-def _defaults(
-    code: frames.TracedCode, found: Reach, assigned: list[Slot], stored: set[Any]
-) -> dict[Any, bool]:
-    """The options that were unset before the trace, and whether it is seen to test for that."""
-    unset = {reach.place(s): s for s in assigned if s[2] is None or s[2] is reach.UNSET}
-    if not unset.keys() - stored:
-        return {}
-    variables, unnamed = _variables(found.snapshot), set(map(reach.place, found.unnamed()))
-    return {
-        place: is_default
-        for place, (holder, key, _) in unset.items()
-        if place not in stored and place not in unnamed
-        if (is_default := code.sets_default(variables.get(id(holder), key)))
-        or reach.is_option(reach.get(holder, key))
-    }
-
-
-def _variables(snapshot: Snapshot) -> dict[int, str]:
-    """The names of the closures' cells, by `id`."""
-    return {
-        id(cell): name
-        for function in snapshot.objects
-        if type(function) is types.FunctionType
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ())
-    }
 
 
 def _is_local(slot: Slot) -> bool:

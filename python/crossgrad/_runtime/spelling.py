@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import re
 import site
 import sys
@@ -117,20 +118,29 @@ def steps_of(code: types.CodeType) -> list[dis.Instruction]:
 
 @functools.lru_cache(maxsize=256)
 def defaults_in(code: types.CodeType) -> frozenset[object]:
-    """The names that some code asks to be unset, and also assigns."""
-    tested, stored = set(), set()
+    """The keys, attributes and outer variables that some code asks to be unset, and assigns."""
+    tested: set[tuple[object, str]] = set()
+    stored: set[tuple[object, str]] = set()
     for steps in map(steps_of, with_nested(code)):
+        padded = [*steps[:1] * 3, *steps]
         for n, step in enumerate(steps[:-1]):
-            following, near = steps[n + 1].opname, steps[max(n - 3, 0) : n + 4]
-            if type(step.argval) is not str:
+            if type(name := step.argval) is not str or "FAST" in step.opname:
                 continue
+            following, near = steps[n + 1].opname, padded[n : n + 7]
+            is_variable = step.opname.endswith(("DEREF", "GLOBAL"))
             if step.opname.startswith("STORE") or following == "STORE_SUBSCR":
-                stored.add(step.argval)
-            elif any(s.argval == "setdefault" for s in near[:3]):
-                stored.add(step.argval)
-                tested.add(step.argval)
+                stored.add((None if is_variable else _last_name(steps[n - 1]), name))
+            elif steps[n - 1].argval == "setdefault":
+                stored.add((None, name))
+                tested.add((None, name))
             elif following.startswith(("POP_JUMP", "JUMP_IF", "TO_BOOL", "COPY")) or any(
                 _TESTS.match(s.opname) or _TESTS.match(s.argrepr) for s in near
             ):
-                tested.add(step.argval)
-    return frozenset(tested & stored)
+                searched = (s for s, t in itertools.pairwise(near[3:]) if t.opname == "CONTAINS_OP")
+                owners = [None] if is_variable else map(_last_name, (*near[1:3], *searched))
+                tested.update((owner, name) for owner in owners)
+    return frozenset(name for _, name in tested & stored)
+
+
+def _last_name(step: dis.Instruction) -> str:
+    return step.argrepr.rpartition(" ")[2]

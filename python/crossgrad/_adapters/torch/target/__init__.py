@@ -20,7 +20,7 @@ from ...._protocol import (
     Target,
 )
 from ...._runtime.frozen import frozen
-from ...._runtime.second_runs import restorer
+from ...._runtime.restorers import restorer
 from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, inference, journal, symbolic

@@ -11,7 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ...._runtime import footprint
-from ...._runtime.second_runs import attributes_restorer
+from ...._runtime.restorers import attributes_restorer
 from .. import private
 
 _SMALL = 1 << 12
