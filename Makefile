@@ -26,8 +26,8 @@ PYTEST = $(RUN) -m pytest --numprocesses 2 --dist loadfile --max-worker-restart 
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-rust test-python test-gpu test-oldest test-newest test-public \
-	test-install test-valgrind test-zoo lint docs bench profile soak wheel extension compile link \
-	install-oldest constraints versions
+	test-install test-valgrind test-zoo lint docs bench bench-against profile soak wheel \
+	extension compile link install-oldest constraints versions
 .NOTPARALLEL:
 
 demo: $(call needs,demo,extension)
@@ -71,8 +71,9 @@ versions: $(call needs,$(GROUP))
 test-public: $(call needs,$(GROUP),extension)
 	export CROSSGRAD_PUBLIC_ONLY=1; $(PYTEST) $(ARGS)
 
+# Builds take longer than the limit that ends a hung test.
 test-install: $(call needs,full)
-	$(PYTHON) -m pytest tests/install $(ARGS)
+	$(PYTHON) -m pytest -o faulthandler_timeout=0 tests/install $(ARGS)
 
 test-zoo: export CROSSGRAD_TEST_ZOO = all
 test-zoo: $(call needs,$(GROUP),extension)
@@ -81,18 +82,23 @@ test-zoo: $(call needs,$(GROUP),extension)
 test-valgrind:
 	scripts/valgrind $(ARGS)
 
-lint: $(VENV)/.installed-full
+lint: $(VENV)/.installed-full extension
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest crossgrad._core
+	$(BIN)/lint-imports --no-cache
 
 docs: $(call needs,docs)
-	$(PYTHON) -m mkdocs build --strict $(ARGS)
+	PATH="$(BIN):$$PATH" $(PYTHON) -m mkdocs build --strict $(ARGS)
 
 bench: $(call needs,full,extension)
 	$(RUN) tests/benchmarks/run.py $(ARGS)
+
+bench-against: $(call needs,full,extension)
+	$(RUN) tests/benchmarks/compare.py $(ARGS)
 
 profile: $(call needs,full profile,extension)
 	$(RUN) tests/benchmarks/sample.py $(ARGS)

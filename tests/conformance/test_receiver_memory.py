@@ -99,9 +99,8 @@ def test_drjit_takes_a_misaligned_cotangent():
     assert_close(pullback(seed), [seed.reshape(32, 2).flip(1).flatten()])
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="Only Dr.Jit's host kernels load whole vectors.")
 def test_drjit_reads_nothing_from_a_page_that_is_missing():
-    if DEVICE != "cpu":
-        pytest.skip("Only Dr.Jit's host kernels load whole vectors.")
     run_script("""
         import ctypes, mmap
         import drjit as dr, numpy as np

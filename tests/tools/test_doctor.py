@@ -6,6 +6,9 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+from crossgrad import __main__ as command_line
 from crossgrad._tools import doctor as package
 from crossgrad._tools.doctor import advice, checks, directions
 from crossgrad._tools.doctor.worker import Failure, Worker
@@ -101,3 +104,17 @@ def test_advice_and_directions_follow_the_devices():
     assert advice(facts, {"XLA_PYTHON_CLIENT_PREALLOCATE": "FALSE"}) == [remark]
     (remark,) = advice({"drjit": {"devices": ["cpu"], "llvm": 15}}, {})
     assert "LLVM 15" in remark
+
+
+def test_tensorflow_has_both_of_its_names(monkeypatch):
+    monkeypatch.setattr(command_line, "doctor", lambda chosen, timeout: chosen == ["tf", "jax"])
+    monkeypatch.setattr(sys, "argv", ["crossgrad", "doctor", "tensorflow", "jax"])
+    assert command_line.main() == 0
+
+
+@pytest.mark.parametrize("seconds", ["-1", "0", "nan", "inf"])
+def test_an_impossible_timeout_is_refused(seconds, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["crossgrad", "doctor", "--timeout", seconds])
+    with pytest.raises(SystemExit):
+        command_line.main()
+    assert "positive number" in capsys.readouterr().err

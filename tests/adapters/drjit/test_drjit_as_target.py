@@ -140,10 +140,7 @@ def call_with_gather(x):
         loop_with_state,
         loop_with_gather,
         conditional_with_arguments,
-        pytest.param(
-            conditional_with_closure,
-            marks=pytest.mark.skipif(dr.__version__.startswith("1.3"), reason="not in Dr.Jit 1.3"),
-        ),
+        conditional_with_closure,
         call_with_gather,
     ],
 )
@@ -151,6 +148,11 @@ def test_symbolic_code_in_both_modes_again_and_again(construct, order):
     import jax
 
     body, x = cg.wrap("jax", "drjit")(lambda x: construct(x.array)), JAX.array([2, 3])
+    if construct is conditional_with_closure and dr.__version__.startswith("1.3"):
+        with pytest.raises(RuntimeError) as raised:
+            jax.linearize(body, x)
+        assert "mixes symbolic" in error_text(raised.value)
+        return
     _, push = jax.linearize(body, x)
     passes = {"f": push, "b": lambda seed: jax.linear_transpose(push, x)(seed)[0]}
     for mode, seed in zip(order, ([1, 2], [-3, 0], [5, 1])):

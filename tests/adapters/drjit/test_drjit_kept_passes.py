@@ -66,3 +66,13 @@ def test_a_result_that_the_bodys_pass_cut_off_is_an_error(mode):
 
     with pytest.raises(RuntimeError, match="body.*ClearVertices"):
         TORCH.derivative(mode, body, TORCH.array(ramp(3)))
+
+
+def test_a_bodys_own_gradient_is_not_added_to_the_callers():
+    def body(x):
+        dr.backward(x * x)
+        return x * dr.sum(x)
+
+    x = TORCH.array(ramp(3))
+    expected = TORCH.derivative("reverse", lambda x: x * x.sum(), x)
+    assert_close(TORCH.derivative("reverse", cg.wrap("torch", "drjit")(body), x), expected)

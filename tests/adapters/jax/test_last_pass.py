@@ -11,6 +11,7 @@ import torch
 import crossgrad as cg
 from support import assert_close, assert_released, held
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
 X, W = np.linspace(0.1, 1, 4, dtype="float32"), np.array([1, -2, 3, 0.5], "float32")
 GRADIENT = np.triu(np.ones((4, 4), "float32")) @ (np.cos(np.cumsum(X)) * W)
 
