@@ -34,6 +34,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::crossgrad.ConstantWeightWarning")
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p))], ids=path_of)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(page.parent if os.environ.get("CROSSGRAD_TEST_PLOTS") else tmp_path)
