@@ -1,5 +1,6 @@
 """Cases that crash or hang a faulty bridge. pytest then ends its worker, and names the case."""
 
+import gc
 import threading
 from pathlib import Path
 
@@ -184,8 +185,16 @@ def test_symbolic_control_flow(source, target, construct):
     check_control_flow(source, target, construct, "symbolic")
 
 
+@pytest.fixture
+def no_collections():
+    """Dr.Jit aborts if an array over borrowed memory is collected while it records."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @cells(SECTION, "`dr.freeze`", FROM_DRJIT, limits=[UNEVALUATED])
-def test_frozen_functions(source, target):
+def test_frozen_functions(source, target, no_collections):
     wrapped = wrapped_curve(source, target)
     frozen = DRJIT.module.freeze(lambda x, w: wrapped(x, w))
     for x in (X, 2 * X):
