@@ -59,7 +59,13 @@ class _Repeated(NamedTuple):
     """Copies of the small ones among several results, which may be timings or the like."""
 
 
-FirstRun = _Repeated
+class _Kept(NamedTuple):
+    op: Op
+    outputs: list[Array]
+    node: Node | None
+
+
+FirstRun = _Repeated | _Kept
 
 
 def run(
@@ -68,12 +74,26 @@ def run(
     """An eager `op.run` and its record. Given the `first`, it repeats that run without a trace."""
     if isinstance(first, _Repeated):
         return *_repeat(op, arrays, active, collect, first), first
-    ticket = op.ticket()
-    outputs, node = op.run(arrays, active, collect)
-    ticket.settle()
-    ticket.note_end()
-    small = _small(outputs) if len(outputs) > 1 else {}
-    return outputs, node, _Repeated(ticket, Samples(outputs), small)
+    if first is None:
+        ticket = op.ticket()
+        if not has_hidden_state(op, ticket):
+            outputs, node = op.run(arrays, active, collect)
+            ticket.settle()
+            ticket.note_end()
+            small = _small(outputs) if len(outputs) > 1 else {}
+            return outputs, node, _Repeated(ticket, Samples(outputs), small)
+        first = _keep(op, arrays)
+    op.adopt_result(first.op)
+    # The region may edit what it gets, or tie it into a cycle with this record.
+    return _copies(first.outputs), first.node, first
+
+
+def _keep(op: Op, arrays: list[Array]) -> _Kept:
+    """A first pass may record nothing, and so cannot tell which derivatives will be needed."""
+    active = [_core.describe(array)[0].inexact for array in arrays]
+    owners = filter(None, map(_core.framework_of, arrays))
+    collect = any(owner.adapter.source.collects_captured for owner in owners)
+    return _Kept(op, *op.run(_copies(arrays), active, collect))
 
 
 def _repeat(
