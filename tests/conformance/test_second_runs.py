@@ -1,5 +1,6 @@
 """Ordinary bodies that a second run could trip over: with iterators, timers, state and set-up."""
 
+import functools
 import gc
 import logging
 import os
@@ -167,15 +168,38 @@ class TestSetUpBehindAFlag:
         assert len(reporter.logger.handlers) == 1
 
     def test_in_a_closure(self, source, target, tmp_path):
-        state = {"done": False}
+        is_done = False
 
         def body(x):
-            if not state["done"]:
+            nonlocal is_done
+            if not is_done:
                 (tmp_path / "logs").mkdir()
-                state["done"] = True
+                is_done = True
             return dropout(target, x)
 
         assert set(source.numpy(source.compile(wrap(source, target)(body))(ONES))) == {0, 2}
+
+    @pytest.mark.parametrize("form", ["none", "absent", "cached"])
+    def test_other_forms(self, source, target, tmp_path, form):
+        state = {"log": None}
+
+        def none(x):
+            if state["log"] is None:
+                state["log"] = open(tmp_path / "log", "x")  # noqa: SIM115
+            state["log"].flush()
+            return x * x
+
+        def absent(x):
+            if "folder" not in state:
+                state["folder"] = tmp_path / str(x.ndim)
+                state["folder"].mkdir()
+            return x * x
+
+        make = functools.cache(lambda: (tmp_path / "logs").mkdir())
+        body = {"none": none, "absent": absent, "cached": lambda x: make() or x * x}[form]
+        assert_close(source.compile(wrap(source, target)(body))(source.array(X)), X * X)
+        if state["log"]:
+            state["log"].close()
 
     @pytest.mark.parametrize("body", ["result", "data", "elsewhere", "tensor", "seed"])
     def test_a_first_call_that_differs_is_left_to_the_real_run(self, source, target, body):
@@ -219,6 +243,20 @@ class TestSetUpBehindAFlag:
         np.random.seed(4)
         step = source.compile(wrap(source, target)(getattr(First(), body)))
         assert_close(step(source.array(2 * X)), expected)
+
+
+@pytest.mark.parametrize("name", ["torch", "tf"])
+def test_a_recomputation_does_not_fail_at_a_set_up(name, tmp_path):
+    kind, calls = Checkpoint(*KINDS[name][:3]), []
+
+    def body(x):
+        if not calls:
+            (tmp_path / "logs").mkdir()
+        calls.append(1)
+        return x * x
+
+    assert_close(kind.step(kind.region(kind.wrap(body)))(X, SEED), [X * X, 2 * X * SEED])
+    assert calls == [1]
 
 
 def test_every_draw_of_numpys_global_generator_is_seen():

@@ -99,21 +99,26 @@ def _keep(op: Op, arrays: list[Array]) -> _Kept:
 def _repeat(
     op: Op, arrays: list[Array], active: Mask | None, collect: bool, first: _Repeated
 ) -> tuple[list[Array], Node | None]:
-    # Copies of its state cost a body the views and pointers that it has of them, so they come last.
-    for replaces_written in (False, True) if first.ticket.has_written() else (True,):
-        first.ticket.replaces_written = replaces_written
-        with op.second_run(first.ticket):
-            outputs, node = op.run(arrays, active, collect)
-        for n, old in first.small.items():
-            if not _core.same_values([old], outputs[n : n + 1]) and _is_constant(node, outputs, n):
-                outputs[n] = _copies([old])[0]
+    # Copies of its state cost a body the views and pointers that it has of them, so they come
+    # second. Last comes the present state, for a body that fails to do twice what it does once.
+    ticket, errors = first.ticket, []
+    for way in "rewound", "copied", "present":
+        if way == "copied" and not ticket.has_written():
+            continue
+        ticket.replaces_written = way == "copied"
+        if way == "present":
+            ticket.forget_objects()
         try:
+            with op.second_run(ticket):
+                outputs, node = op.run(arrays, active, collect)
+            for n, old in first.small.items():
+                if not _core.same_values([old], [outputs[n]]) and _is_constant(node, outputs, n):
+                    outputs[n] = _copies([old])[0]
             first.samples.check(Samples(outputs), op.name)
-            break
-        except RuntimeError:
-            if replaces_written:
-                raise
-    return outputs, node
+            return outputs, node
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _is_constant(node: Node | None, outputs: list[Array], n: int) -> bool:

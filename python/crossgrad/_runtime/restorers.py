@@ -21,7 +21,7 @@ Restore: TypeAlias = Callable[[], object]
 
 LARGE, HUGE = 1 << 20, 1 << 26
 """The bytes of a NumPy array that a second run does not copy, and that a trial does not."""
-_CACHED = type(functools.cache(bool))
+CACHED = type(functools.cache(bool))
 
 
 def random_state() -> RandomState:
@@ -54,7 +54,7 @@ def _restorer_of(value: Any) -> Restore | None:
         return restorer(lambda: value[:], fill)
     if type(value) is threading.local:
         return attributes_restorer(value)
-    if type(value) is _CACHED:
+    if type(value) is CACHED:
         return _cache_restorer(value)
     target = target_of(value)
     return None if target is None else target.save_state(value)

@@ -13,6 +13,7 @@ from .._protocol import Array, FlatFunction
 from . import footprint, reach, registry, setting_up
 from .reach import Reach, Slot
 from .restorers import (
+    CACHED,
     HUGE,
     LARGE,
     RandomState,
@@ -106,15 +107,20 @@ class Sandbox:
         is_idle = isinstance(self._ticket, Ticket) and not (self._ticket.random or self.notes.draws)
         has_moved = self._has_moved()
         self.notes.draws |= has_moved
+        caches = [entry for entry in self._saved if type(entry[0]) is CACHED]
         try:
-            self.restored = [value for value, restore in self._saved if restore()]
+            self.restored = [x for x, restore in self._saved if type(x) is not CACHED and restore()]
         finally:
             self._saved = []
             changes = self.reach.snapshot.changes()
             self.undone = [slot for slot in changes if not reach.is_bookkeeping(slot)]
             self.has_stashed = any(map(_arrays_in, self.undone))
-            if self._ticket is None and not (has_moved or self.restored or self.notes.written):
+            is_plain = not (self._ticket or has_moved or self.restored or self.notes.written)
+            if is_plain:
                 self.undone = setting_up.without_finished(self.undone, self.reach)
+            for cached, forget in caches:
+                if not (is_plain and not self.undone and setting_up.is_finished(cached)):
+                    forget()
             reach.assign(_unless_built(self.undone))
             for holder, keys in self._orders:
                 _reorder(holder, keys)

@@ -1,7 +1,7 @@
 """Finds the set-up that a body does once, behind a flag: `if not ready: ...; ready = True`.
 
 What it does beyond the body's reach, such as making a folder or a thread, cannot be undone.
-So its flag must stay set after a trial, or the first real run would do it all again.
+So its flag must stay set after a trial and in a second run, or it would all be done again.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import textwrap
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from .._core import Snapshot
 from . import reach, restorers
@@ -22,31 +23,56 @@ from .reach import Reach, Slot
 from .spelling import is_users, names_in
 
 _EXITS = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue)
-_SELF = {"self", "cls"}
+_TESTS = (ast.Compare, ast.UnaryOp, ast.BoolOp, ast.If, ast.IfExp, ast.While)
+_LOOKUPS = ("hasattr", "getattr", "get")
+_DESCRIPTIONS = ("shape", "dtype", "ndim", "device")
 
 
 def without_finished(changed: list[Slot], found: Reach) -> list[Slot]:
-    """The slots to undo after a trial that has changed no array and no generator.
+    """The slots to undo after a run that has changed no array and no generator.
 
     A set-up stays if all that it left in reach are flags, text and handles such as files.
     """
     if not any(type(old) is bool or old is None or old is reach.UNSET for _, _, old in changed):
         return changed
-    functions = (x for x in found.snapshot.objects if type(x) is types.FunctionType)
-    codes = [function.__code__ for function in functions if is_users(function.__globals__)]
+    functions = [x for x in found.snapshot.objects if type(x) is types.FunctionType]
+    functions = [function for function in functions if is_users(function.__globals__)]
+    codes = list({function.__code__ for function in functions})
+    cells = {
+        id(cell): name
+        for function in functions
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        )
+    }
+
+    def name_of(slot: Slot) -> object:
+        return cells.get(id(slot[0]), slot[1])
+
     for flag, block_names in (block for code in codes for block in _blocks_in(code)):
-        if not any(key == flag for _, key, _ in changed) or _count_reads(codes, flag) != 1:
+        values = [reach.get(*slot[:2]) for slot in changed if name_of(slot) == flag]
+        # Elsewhere, the flag could tell the first run from the others.
+        if not values or _count_tests(codes, flag, type(values[0]) is bool) != 1:
             continue
-        names = _with_callees(block_names, codes)
-        holders = {id(value) for _, key, value in found.snapshot.slots() if key in names}
-        is_own = [key in names or (key is None and id(of) in holders) for of, key, _ in changed]
-        own = (slot for slot, flagged in zip(changed, is_own, strict=True) if flagged)
-        rest = [slot for slot, flagged in zip(changed, is_own, strict=True) if not flagged]
-        # A holder that the block names may have been filled under keys that no code spells.
-        is_clear = all(_count_reads(codes, key, True) for of, key, _ in rest if id(of) in holders)
-        if is_clear and all(_is_handle(reach.get(holder, key)) for holder, key, _ in own):
+        names, spelt = _with_callees(block_names, codes), set(_spelt(map(_parsed, codes)))
+        holders = {id(slot[2]) for slot in found.snapshot.slots() if name_of(slot) in names}
+        own: list[Slot] = []
+        rest: list[Slot] = []
+        for slot in changed:
+            # A holder that the block names may have been filled under keys that no code spells.
+            is_own = name_of(slot) in names or (id(slot[0]) in holders and slot[1] not in spelt)
+            (own if is_own else rest).append(slot)
+        if all(_is_handle(reach.get(holder, key)) for holder, key, _ in own):
             changed = rest
     return changed
+
+
+def is_finished(cached: Any) -> bool:
+    """Whether this is a cached function without arguments that has set something up."""
+    code = getattr(getattr(cached, "__wrapped__", None), "__code__", None)
+    if code is None or code.co_argcount or code.co_flags & inspect.CO_VARARGS:
+        return False
+    return cached.cache_info().currsize == 1 and ((made := cached()) is None or _is_handle(made))
 
 
 def _is_handle(value: object) -> bool:
@@ -78,34 +104,62 @@ def _parsed(code: types.CodeType) -> ast.AST:
 def _spelt(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> Iterator[str]:
     """The variables, attributes and constant keys under these nodes."""
     for node in (inner for outer in nodes for inner in ast.walk(outer)):
-        if isinstance(getattr(node, "ctx", None), context):
-            key = getattr(getattr(node, "slice", None), "value", None)
-            if type(name := getattr(node, "id", getattr(node, "attr", key))) is str:
-                yield name
+        if isinstance(getattr(node, "ctx", None), context) and (name := _name(node)) is not None:
+            yield name
 
 
-def _count_reads(codes: list[types.CodeType], name: object, or_writes: bool = False) -> int:
-    context = ast.expr_context if or_writes else ast.Load
-    return Counter(_spelt(map(_parsed, set(codes)), context))[str(name)]
+def _name(node: ast.AST) -> str | None:
+    key = getattr(getattr(node, "slice", None), "value", None)
+    return name if type(name := getattr(node, "id", getattr(node, "attr", key))) is str else None
+
+
+def _texts_in(node: ast.AST) -> set[str]:
+    """The names in tests such as `"log" not in state` and `hasattr(self, "log")`."""
+    constants = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant))
+    return {value for value in constants if isinstance(value, str)}
+
+
+def _count_tests(codes: list[types.CodeType], flag: str, is_bool: bool) -> int:
+    """How often the code looks at whether a flag is set. Any use of a bool does."""
+    places = set()
+    for parent in (node for code in codes for node in ast.walk(_parsed(code))):
+        is_lookup = isinstance(parent, ast.Call) and _name(parent.func) in _LOOKUPS
+        for node in ast.iter_child_nodes(parent):
+            if isinstance(node, ast.Constant):
+                is_test = node.value == flag and (is_lookup or isinstance(parent, ast.Compare))
+            else:
+                is_read = _name(node) == flag and isinstance(getattr(node, "ctx", None), ast.Load)
+                is_test = is_read and (is_bool or isinstance(parent, _TESTS))
+            if is_test:
+                places.add(node)
+    return len(places)
 
 
 @functools.lru_cache(maxsize=1024)
 def _blocks_in(code: types.CodeType) -> list[tuple[str, frozenset[str]]]:
     """The flag and the names of each block that shares no variable with its function."""
     tree, blocks = _parsed(code), []
-    variables = {*code.co_varnames, *code.co_cellvars} - _SELF
+    is_method = code.co_qualname.split(".")[-2:-1] not in ([], ["<locals>"])
+    variables = {*code.co_varnames, *code.co_cellvars} - {*code.co_varnames[:is_method]}
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 2]
+    described = {
+        id(n.value)
+        for n in ast.walk(tree)
+        if isinstance(n, ast.Attribute) and n.attr in _DESCRIPTIONS
+    }
     everywhere = Counter(n.id for n in ast.walk(tree) if isinstance(n, ast.Name))
     for test, block in _guarded(tree):
         nodes = [node for statement in block for node in ast.walk(statement)]
-        here = Counter(n.id for n in nodes if isinstance(n, ast.Name) and n.id in variables)
+        names = (n.id for n in nodes if isinstance(n, ast.Name) and id(n) not in described)
+        here = Counter(name for name in names if name in variables)
         stored = set(_spelt(block, ast.Store))
         is_shared = any(
             count != everywhere[name] or (name in arguments and name not in stored)
             for name, count in here.items()
         )
         if not is_shared and not any(isinstance(node, _EXITS) for node in nodes):
-            blocks += [(flag, frozenset(_spelt(block))) for flag in stored & set(_spelt([test]))]
+            flags = stored & {*_spelt([test]), *_texts_in(test)}
+            blocks += [(flag, frozenset(_spelt(block))) for flag in flags]
     return blocks
 
 

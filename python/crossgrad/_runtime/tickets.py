@@ -10,7 +10,7 @@ from typing import Any
 from .. import _core
 from .._core import Snapshot
 from .._protocol import Array, Target
-from . import reach, registry, restorers
+from . import reach, registry, restorers, setting_up
 from .reach import Reach, Slot
 from .restorers import LARGE, RandomState, is_array, is_large
 
@@ -95,7 +95,7 @@ class Ticket:
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """A block that starts as the run did. Only the settings are put back at its end."""
-        reach.assign(self._snapshot.changes() if self._snapshot else self._changes)
+        reach.assign(self._slots_to_rewind())
         reach.assign(self._stand_ins())
         for _, restore in self.generators:
             restore()
@@ -108,7 +108,7 @@ class Ticket:
     def note_use(self) -> None:
         """Lets go of large arrays, since a further pass seldom comes."""
         if self._snapshot and any(x.nbytes > LARGE for x in self._arrays):
-            changes = self._snapshot.changes()
+            changes = self._slots_to_rewind()
             self.forget_objects()
             self._changes = changes
 
@@ -116,6 +116,13 @@ class Ticket:
         """Keeps the generators alone, so that an old ticket does not hold what the body stored."""
         self.reach = self._snapshot = None
         self._changes, self._arrays = [], []
+
+    def _slots_to_rewind(self) -> list[Slot]:
+        if self._snapshot is None:
+            return self._changes
+        changes = self._snapshot.changes()
+        # Should a set-up have had a part in the result after all, the comparison of results tells.
+        return setting_up.without_finished(changes, self.reach) if self.reach else changes
 
     def _lapsed_settings(self) -> list[tuple[Target, Any]]:
         # A compiler's own threads have no settings of the user's.
