@@ -37,12 +37,13 @@ def on_a_mask(name):
 
 
 @pytest.mark.parametrize("name", ["all", "any", "compress"])
-@pytest.mark.parametrize("route", ["argument", "copy=True", "result", "convert"])
+@pytest.mark.parametrize("route", ["argument", "copy=True", "copy=False", "result", "convert"])
 def test_drjit_leaves_what_follows_a_mask_alone(route, name):
     operation, fill, expected = on_a_mask(name)
     apply = {
         "argument": wrap(TORCH, DRJIT)(operation),
         "copy=True": wrap(TORCH, DRJIT, copy=True)(operation),
+        "copy=False": lambda m: operation(cg.convert(m, "drjit", copy=False)),
         "result": lambda m: operation(wrap(DRJIT, TORCH)(lambda _: m)(DRJIT.array(1))),
         "convert": lambda m: operation(cg.convert(m, "drjit")),
     }[route]
@@ -68,6 +69,19 @@ def test_a_mask_is_copied_only_if_it_needs_padding():
     whole = TORCH.array(np.ones(64), "bool")
     assert DRJIT.pointer(cg.convert(whole[:32], "drjit", copy=False)) == TORCH.pointer(whole)
     assert DRJIT.pointer(cg.convert(whole[:31], "drjit")) != TORCH.pointer(whole)
+
+
+def test_copy_false_shares_a_mask_that_lacks_padding():
+    whole, select = TORCH.array(np.zeros(64), "bool"), DRJIT.module.select
+    shared = cg.convert(whole[1:6], "drjit", copy=False)
+    whole[3] = True
+    assert shared.numpy().tolist() == [False, False, True, False, False]
+    masked = wrap(TORCH, DRJIT, copy=False)(lambda x, mask: select(mask, x * x, x))
+    expected = TORCH.derivative(
+        "reverse", lambda x: x * x.where(whole[1:6], 1), TORCH.array(ramp(5))
+    )
+    found = TORCH.derivative("reverse", lambda x: masked(x, whole[1:6]), TORCH.array(ramp(5)))
+    assert_close(found, expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
