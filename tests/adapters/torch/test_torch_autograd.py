@@ -1,6 +1,7 @@
 """A wrapped call among the features of torch's autograd, against the same code in torch."""
 
 import threading
+import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -247,7 +248,7 @@ def test_a_checkpoint_replays_the_bodys_draws(reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_that_cannot_replay_raises(reentrant):
-    noisy, _ = noise(lambda *shape: np.random.default_rng().random(*shape))
+    noisy, _ = noise(lambda *shape: np.full(*shape, time.perf_counter_ns() % 1000003))
     out = checkpoint(noisy, leaves()[0], use_reentrant=reentrant)
     with pytest.raises(RuntimeError, match="noisy: activation checkpointing"):
         out.sum().backward()
