@@ -59,7 +59,11 @@ def withhold_made_up(body: Body, written: Sequence[Slot]) -> None:
             return Withheld(f"{body.name}: {path}", type(value))
         return value
 
-    assert body.result is not None
+    if body.result is None:
+        raise RuntimeError(
+            f"{body.name}: the target's adapter inferred the result without calling the body, "
+            "which alone shows its structure. Call it, or return None from infer."
+        )
     statics = body.result.labelled_statics("result")
     body.result = body.result.with_statics([replace(*static) for static in statics])
 

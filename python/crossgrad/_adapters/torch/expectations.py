@@ -60,6 +60,14 @@ def is_idle(ask: Callable[[], object]) -> bool:
     return ask() is False
 
 
+def sets_grad_mode(switch: Callable[[bool], object]) -> bool:
+    with torch.enable_grad():
+        switch(False)
+        is_off = not torch.is_grad_enabled()
+        switch(True)
+        return is_off and torch.is_grad_enabled()
+
+
 def sees_autocast(ask: Callable[[], object]) -> bool:
     before = ask()
     torch.set_autocast_enabled("cpu", True)

@@ -20,6 +20,7 @@ pytree_nodes = probe("torch.utils._pytree", "SUPPORTED_NODES", expect.lists_cont
 # The engine's `apply`, without the argument binding that `Function.apply` puts before it.
 function_base = probe("torch._C", "_FunctionBase", expect.applies_functions)
 is_jit_tracing = probe("torch._C", "_is_tracing", expect.is_idle)
+set_grad_enabled = probe("torch._C", "_set_grad_enabled", expect.sets_grad_mode)
 any_autocast = probe("torch._C", "_is_any_autocast_enabled", expect.sees_autocast)
 transforms_active = probe("torch._C", "_are_functorch_transforms_active", expect.sees_transforms)
 functorch = probe("torch._C", "_functorch", expect.describes_transforms)

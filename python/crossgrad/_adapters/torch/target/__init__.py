@@ -24,7 +24,7 @@ from ...._runtime.restorers import restorer
 from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, inference, journal, symbolic
-from .modes import is_recording, recording, takes_gradients
+from .modes import OWN_PASSES, is_recording, recording, takes_gradients
 from .run import TorchRun
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -33,6 +33,7 @@ _UNCOUNTED_WRITERS = frozenset(
     | {f"{alias}=" for alias in ("data", "numpy", "untyped_storage", "asarray", "from_dlpack")}
 )
 _may_be_wrapped = private.transforms_active or (lambda: True)
+_set_grad_enabled = private.set_grad_enabled or torch.set_grad_enabled
 _unwrapped = torch.func.debug_unwrap
 with torch.inference_mode(False):
     _base_is_shared = base_watcher("_base", torch.empty(1, device="cpu").view(1))
@@ -42,10 +43,15 @@ class TorchTarget(Target):
     captures = True
 
     def call(self, body: Body, inputs: list[Array]) -> list[Array]:
-        if not torch.is_grad_enabled() or takes_gradients(body):
+        # `takes_gradients` and `torch.no_grad`, without their nine frames on this hot path.
+        is_known_idle = body.lessons.get(OWN_PASSES) is False
+        if not torch.is_grad_enabled() or (not is_known_idle and takes_gradients(body)):
             return body(*inputs)
-        with torch.no_grad():
+        _set_grad_enabled(False)
+        try:
             return body(*inputs)
+        finally:
+            _set_grad_enabled(True)
 
     def linearize(
         self, body: Body, inputs: list[Array], active: Mask, collect: bool

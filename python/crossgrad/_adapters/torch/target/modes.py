@@ -10,7 +10,7 @@ import torch
 from ...._core import Body
 from ...._runtime.reach import spells
 
-_OWN_PASSES = frozenset(("grad", "backward"))
+OWN_PASSES = frozenset(("grad", "backward"))
 
 
 def is_recording() -> bool:
@@ -30,4 +30,4 @@ def _switched_on() -> Iterator[None]:
 
 def takes_gradients(body: Body) -> bool:
     """Whether the body may run a backward pass of its own, for which it needs a graph."""
-    return spells(body, _OWN_PASSES)
+    return spells(body, OWN_PASSES)
