@@ -19,10 +19,7 @@ from typing import Any
 from .._core import Body, Snapshot
 from . import ambient, contents, frames, reach
 from .audit import Audit
-from .reach import Reach, Slot
-from .reach import Turn as Turn
-
-pinned = reach.swapped
+from .reach import Reach, Slot, Turn
 
 _callees: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _settled: weakref.WeakValueDictionary[int, Moment] = weakref.WeakValueDictionary()

@@ -7,8 +7,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from ..._protocol import Symbolic as Symbolic
-
 _OPERATIONS: dict[object, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

@@ -81,7 +81,7 @@ class _Fit:
                     yield Expression(total if divisor == 1 else f"({total}) // {divisor}")
 
     def _rounds_right(self, guess: Expression, rises: Sizes) -> bool:
-        """Asks on both sides of the guess's next step, which pins down how it divides."""
+        """Asks on both sides of the guess's next step, which shows how it divides."""
         if "//" not in repr(guess):
             return True
         symbol = next(iter(rises))
