@@ -10,7 +10,7 @@ import pytest
 from cells import COMPILED_PAIRS, directions, from_source, to_target
 
 import crossgrad as cg
-from support import DRJIT, JAX, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp
+from support import DRJIT, JAX, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp, run_script
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "quick_collections")
 X = ramp(4)
@@ -206,3 +206,20 @@ def test_a_keras_layer_that_a_trace_builds_stays_built(source, target):
     for body in (lambda x: plain(x[None])), TF.compile(lambda x: traced(x[None])):
         wrapped = cg.wrap(source.name, "tf")(body)
         assert_close(compiled(source, wrapped)(source.array(X)), wrapped(source.array(X)))
+
+
+def test_torch_bodies_are_traced_on_threads_that_end():
+    script = """
+        import threading, jax, torch, crossgrad as cg
+
+        def step():
+            sine = jax.jit(cg.wrap("jax", "torch")(lambda x: x.sin()))
+            print(float(sine(0.0)))
+
+        for _ in range(3):
+            thread = threading.Thread(target=step)
+            thread.start()
+            thread.join()
+        step()
+    """
+    assert run_script(script).split() == ["0.0"] * 4

@@ -94,7 +94,7 @@ class TorchTarget(Target):
         return symbolic.infer(body, inputs)
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
-        return inference.rehearse(body, inputs, active)
+        return inference.run_trial(body, inputs, active)
 
     def holds_state(self, cls: type) -> bool:
         distributions = torch.distributions.Distribution, torch.distributions.Transform

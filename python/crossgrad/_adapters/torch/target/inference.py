@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,14 +33,14 @@ def infer(
                 for spec, array in zip(specs, known)
             ]
         with quietly():
-            outputs = rehearse(body, inputs, active)
+            outputs = run_trial(body, inputs, active)
         is_dense = all(output.layout is torch.strided for output in outputs)
         return [Spec(output.shape, output.dtype) for output in outputs] if is_dense else None
     except Exception:  # If the body is at fault, a run on real tensors says so.
         return None
 
 
-def rehearse(body: Body, inputs: list[Array], active: Mask) -> list[Array]:
+def run_trial(body: Body, inputs: list[Array], active: Mask) -> list[Array]:
     # A compiler may learn only later that it must differentiate the call.
     if not takes_gradients(body) and not any(active):
         with torch.no_grad():
@@ -71,7 +72,14 @@ def fake_mode(shape_env: Any = None) -> Any:
         return None
     # Else a kernel from outside torch would be handed a null pointer.
     with config(fake_tensor_allow_unsafe_data_ptr_access=False):
+        make = _on_real_devices(make)
         return make(allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env)
+
+
+@functools.cache
+def _on_real_devices(mode: type) -> type:
+    """In torch 2.11, a mode that fakes a missing GPU crashes once its first thread has ended."""
+    return type(mode.__name__, (mode,), {"avoid_device_init": False})
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from ...._core import Body
 from ...._protocol import Symbolic, SymbolicShape
 from .. import private
-from .inference import fake_mode, quietly, rehearse
+from .inference import fake_mode, quietly, run_trial
 
 _FAR = 1 << 28
 
@@ -34,7 +34,7 @@ def infer(body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
             for shape, dtype in inputs.types
         ]
     with quietly():
-        outputs = rehearse(body, tensors, [False] * len(tensors))
+        outputs = run_trial(body, tensors, [False] * len(tensors))
     far = {symbol: inputs.hints[name] * _FAR for name, symbol in symbols.items()}
     if not all(guard.expr.xreplace(far) for guard in shape_env.guards):
         return None
