@@ -209,14 +209,15 @@ def test_a_second_derivative_is_refused(backend):
         (gradient * x).sum().backward()
 
 
-def test_nested_batches_over_different_tracked_arguments():
+def test_nested_batches_of_a_gradient_over_different_arguments():
     def table(fn):
-        return torch.vmap(torch.vmap(fn, (0, None)), (None, 0))
+        gradient = torch.func.grad(lambda x, w: fn(x, w).sin().sum())
+        return torch.vmap(torch.vmap(gradient, (0, None)), (None, 0))
 
     body = to_jax(lambda x, w: jnp.cumsum(x * w))
     native = table(lambda x, w: (x * w).cumsum(0))
-    leaves = leaf(2, 3), leaf(4, 3, start=1)
-    assert_close(step(compiled(table(lambda x, w: body(x, w))), *leaves), step(native, *leaves))
+    arrays = torch.tensor(ramp(2, 3)), torch.tensor(ramp(4, 3, start=1))
+    assert_close(compiled(table(lambda x, w: body(x, w)))(*arrays), native(*arrays))
 
 
 def test_each_row_draws_from_the_bodys_own_generator():
