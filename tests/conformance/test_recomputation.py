@@ -240,8 +240,8 @@ def test_a_wrapped_models_state_advances_once(name):
 
 
 @directions(from_source(TF, pairs=to_target(TORCH, pairs=PAIRS)))
-def test_draws_in_a_function_that_tf_recomputes_are_refused(source, target):
-    noisy = source.compile(wrap(source, target)(lambda x: dropout(target, x)))
+def test_draws_in_a_compiled_function_that_tf_recomputes_are_refused(source, target):
+    noisy = XLA.compile(wrap(source, target)(lambda x: dropout(target, x)))
     with refused(NotImplementedError, "recompute_grad"):
         source.grad(by_tf(noisy), source.array(ONES))
 

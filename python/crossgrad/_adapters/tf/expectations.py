@@ -179,3 +179,15 @@ def knows_safe_mode(ask: Callable[[], object]) -> bool:
         config = {"class_name": "Asking", "config": {}}
         keras.saving.deserialize_keras_object(config, {"Asking": Asking}, safe_mode=is_safe)
     return seen == [True, False]
+
+
+def asks_at_call_time(captures: Any) -> bool:
+    """Whether a function takes a value from the closure that its graph's `captures` hold."""
+
+    def ask() -> Any:
+        return tf.constant(1)
+
+    graph = tf.__internal__.FuncGraph("probe")
+    graph.capture_call_time_value(ask, tf.TensorSpec((), tf.int32), key=ask)
+    captures.fget(graph).by_ref_external[ask] = ask
+    return list(graph.deferred_external_captures) == [ask]

@@ -109,6 +109,11 @@ def operation_seeds() -> Any:
     return context()._rng
 
 
+call_time_values = essential(
+    "tensorflow", "__internal__.FuncGraph.function_captures", expect.asks_at_call_time
+)
+
+
 def set_bytes_attribute(operation: Any, name: str, value: bytes) -> None:
     """Changes an attribute of an operation whose graph is still being built."""
     operation._set_attr(name, tf.compat.v1.AttrValue(s=value))

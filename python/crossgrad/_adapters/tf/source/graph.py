@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import tensorflow as tf
 
 from ...._core import KEY, Site
 from ...._protocol import Array, Mask
+from ...._runtime import recomputation
 from .. import private
 from ..target.linearization import DIFFERENTIABLE
 from . import callback, checkpointing, effects, xla
@@ -67,14 +68,18 @@ class Emitted:
             replacement.track(inputs)
 
     def emit_call(
-        self, inputs: list[Array], results: list[Result], tickets: Sequence[Array] = ()
+        self,
+        inputs: list[Array],
+        results: list[Result],
+        tickets: Sequence[Array] = (),
+        turns: Sequence[Array] = (),
     ) -> tuple[list[Array], Array]:
         """The call's results, and the key to its residuals."""
         tracked = watched(inputs)
         self.track(tracked)
         program = effects.Program.current(self.op.name) if self.compiled else None
         is_ordered = bool(self.role.get("chained"))
-        turns = [program.turn(self.op)] if program and is_ordered else []
+        turns = [program.turn(self.op)] if program and is_ordered else turns
         key_result = Result(tf.as_dtype(KEY.dtype), tf.TensorShape(KEY.shape))
         *outputs, key = self.emit([*tickets, *inputs], [*results, key_result], turns)
         if program and not tickets and not _is_row_of_batch():
@@ -135,15 +140,24 @@ def call(op: Op, inputs: list[Array]) -> list[Array]:
     results = infer_results(op, inputs)
     compiled = xla.is_compiling()
     recording, record = checkpointing.find(op)
-    if record is not None:
+    if isinstance(record, KeyedResiduals) and record.call is not None:
+        # The first run could not be repeated, and has kept its residuals.
+        record.call.track(tracked := watched(inputs))
+        outputs = list(map(tf.identity, record.witnesses))
+        outputs = record.record(record.call.op, inputs, tracked, outputs)
+    elif record is not None:
         # The first run's own operation has its ticket on record.
         replay = Emitted(record[0], None, 0, compiled, replays=True)
         outputs = replay.emit_call(inputs, results, record[1:])[0]
     else:
-        chained = compiled and effects.is_ordered(op, bool(results))
-        first = Emitted(op, None, 0, compiled, records=bool(recording), chained=chained)
-        outputs, ticket = first.emit_call(inputs, results)
-        record = op, ticket
+        turns = checkpointing.turns(op, compiled)
+        chained = bool(turns) or (compiled and effects.is_ordered(op, bool(results)))
+        repeats = bool(recording) and recomputation.can_be_repeated(op, len(results))
+        first = Emitted(op, None, 0, compiled, records=repeats, chained=chained)
+        if turns:
+            first.site = cast(Site, checkpointing.Replaying(first.site, op))
+        outputs, key = first.emit_call(inputs, results, turns=turns)
+        record = (op, key) if repeats else KeyedResiduals(key, outputs, first)
     for records in recording:
         records.append(record)
     return outputs
