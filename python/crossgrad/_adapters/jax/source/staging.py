@@ -63,6 +63,12 @@ def _is_extended(dtype: Any) -> bool:
 
 def _call_avals(*avals: Any, op: Op, role: Role) -> tuple[list[Any], Any]:
     avals = avals[role.replays :]
+    for i, aval in enumerate(avals):
+        if any(map(jax.export.is_symbolic_dim, aval.shape)):
+            raise TypeError(
+                f"{op.name}: {op.paths()[i]} has the symbolic shape {aval.shape}, and a wrapped "
+                "call can be traced only at known sizes. Give it a concrete shape."
+            )
     # The body may use JAX itself, which must not be traced into the caller's program.
     with threads.untraced():
         device = jax.config.jax_default_device or jax.local_devices()[0]
