@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import sys
 from collections.abc import Sequence
@@ -64,7 +63,6 @@ class TorchSource(Source):
         return transforms.may_have_tangents() and transforms.has_tangent(array)
 
 
-_AS_IT_IS = contextlib.nullcontext()
 _jit_is_tracing: Any = getattr(torch.jit, "is_tracing", bool)
 _CAN_ASK_QUICKLY = None not in (
     private.is_jit_tracing,
@@ -154,9 +152,11 @@ class _Call(torch.autograd.Function):
         if is_batched or (torch.is_grad_enabled() and any(tracked)):
             call, recipe = transforms.EagerCall(op, node), Recipe(op.primals)
             results = transforms.derive(recipe, "jvp", call, primals, tangents, node.differentiable)
-        else:
-            with checkpointing.unhooked() if checkpointing.may_be_active() else _AS_IT_IS:
+        elif checkpointing.may_have_hooks():
+            with checkpointing.unhooked():
                 results = node.jvp(tangents)
+        else:
+            results = node.jvp(tangents)
         return transforms.filled(results, outputs, node.differentiable)
 
 

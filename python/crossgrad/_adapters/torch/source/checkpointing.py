@@ -39,6 +39,10 @@ def may_be_active() -> bool:
     )
 
 
+def may_have_hooks() -> bool:
+    return private.saved_tensor_hooks is None or private.saved_tensor_hooks(False) is not None
+
+
 def drops_saved_tensors() -> bool:
     hooks = private.saved_tensor_hooks and private.saved_tensor_hooks(False)
     return bool(hooks) and getattr(hooks[0], "__module__", None) == _MODULE
