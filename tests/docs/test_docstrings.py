@@ -23,7 +23,8 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     )
     report = []
     for found in docstrings:
-        runner.run(found, out=report.append)
+        # An adapter that an example registers outlives it, and needs its globals.
+        runner.run(found, out=report.append, clear_globs=False)
     assert runner.failures == 0, "".join(report)
 
 
