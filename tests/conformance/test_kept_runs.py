@@ -29,6 +29,7 @@ def reader_of(stream):
     return lambda: 1 + float(np.random.default_rng().random())
 
 
+@pytest.mark.filterwarnings("ignore:.*items from an iterator")
 @pytest.mark.parametrize("stream", ["iterator", "queue", "entropy"])
 def test_a_body_that_reads_a_stream_keeps_its_first_run(kind, stream):
     read = reader_of(stream)

@@ -139,6 +139,20 @@ def test_a_linearized_while_loop_runs_once(source, target, how):
     assert len(log) == count * (1 + (how == "vmap"))
 
 
+@directions(JAX_TO_TORCH)
+def test_a_linearized_while_loop_has_higher_derivatives(source, target):
+    jax, log = JAX.module, []
+    square = wrap(source, target)(lambda x: log.append(1) or x * x)
+    step = lambda carry: (carry[0] + 1, square(carry[1]))
+    loop = lambda x: jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
+    slope = lambda x: jax.linearize(loop, x)[1](source.array(SEED))
+    along = lambda fn: lambda x: jax.jvp(fn, (x,), (x,))[1]
+    x = source.array(X)
+    assert_close([along(slope)(x), along(along(slope))(x)], [n * X**3 * SEED for n in (12, 36)])
+    assert_close(jax.linearize(slope, x)[1](x), 12 * X**3 * SEED)
+    assert len(log) == 6
+
+
 class Reporter:
     def __init__(self, folder):
         self.folder, self.is_ready, self.calls = folder, False, 0
