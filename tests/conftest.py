@@ -75,10 +75,12 @@ def pytest_runtest_call():
     """With the private entry points off, a feature that has no public route must say so."""
     try:
         return (yield)
-    except Exception as error:
+    except (Exception, pytest.fail.Exception) as error:
         from support import PUBLIC_ONLY, error_text
 
-        refusal = _REFUSALS.search(error_text(error))
+        # `pytest.warns` replaces an error that comes before its warning.
+        is_replaced = isinstance(error, pytest.fail.Exception)
+        refusal = _REFUSALS.search(error_text(error.__context__ if is_replaced else error))
         if not PUBLIC_ONLY or not refusal:
             raise
         pytest.xfail(f"It has no public route: {refusal[0]}")
