@@ -115,11 +115,11 @@ class Sandbox:
             changes = self.reach.snapshot.changes()
             self.undone = [slot for slot in changes if not reach.is_bookkeeping(slot)]
             self.has_stashed = any(map(_arrays_in, self.undone))
-            is_plain = not (self._ticket or has_moved or self.restored or self.notes.written)
+            is_plain = not (self._ticket or self.restored or self.notes.written)
             if is_plain:
-                self.undone = setting_up.without_finished(self.undone, self.reach)
+                self.undone = setting_up.without_finished(self.undone, self.reach, has_moved)
             for cached, forget in caches:
-                if not (is_plain and not self.undone and setting_up.is_finished(cached)):
+                if has_moved or self.undone or not (is_plain and setting_up.is_finished(cached)):
                     forget()
             reach.assign(_unless_built(self.undone))
             for holder, keys in self._orders:

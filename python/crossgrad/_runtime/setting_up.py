@@ -20,7 +20,7 @@ from typing import Any
 from .._core import Snapshot
 from . import reach, restorers
 from .reach import Reach, Slot
-from .spelling import is_users, names_in
+from .spelling import is_users, may_draw, names_in
 
 _EXITS = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue)
 _TESTS = (ast.Compare, ast.UnaryOp, ast.BoolOp, ast.If, ast.IfExp, ast.While)
@@ -28,8 +28,8 @@ _LOOKUPS = ("hasattr", "getattr", "get")
 _DESCRIPTIONS = ("shape", "dtype", "ndim", "device")
 
 
-def without_finished(changed: list[Slot], found: Reach) -> list[Slot]:
-    """The slots to undo after a run that has changed no array and no generator.
+def without_finished(changed: list[Slot], found: Reach, has_drawn: bool = False) -> list[Slot]:
+    """The slots to undo after a run that has changed no array.
 
     A set-up stays if all that it left in reach are flags, text and handles such as files.
     """
@@ -55,6 +55,8 @@ def without_finished(changed: list[Slot], found: Reach) -> list[Slot]:
         if not values or _count_tests(codes, flag, type(values[0]) is bool) != 1:
             continue
         names, spelt = _with_callees(block_names, codes), set(_spelt(map(_parsed, codes)))
+        if has_drawn and (may_draw(names) or any("seed" in name.lower() for name in names)):
+            continue
         holders = {id(slot[2]) for slot in found.snapshot.slots() if name_of(slot) in names}
         own: list[Slot] = []
         rest: list[Slot] = []
