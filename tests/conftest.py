@@ -62,7 +62,7 @@ def fresh_dynamo():
         dynamo.reset()
 
 
-# The errors of the features that docs/troubleshooting.md lists as having no public route.
+# The errors of the features that docs/start/limits.md lists as having no public route.
 _REFUSALS = re.compile(
     # Keras puts two lines of its own before the message.
     r"NotImplementedError: (.*\n *\n)?.* private .* missing or switched off"
