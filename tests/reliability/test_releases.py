@@ -101,5 +101,7 @@ def test_a_compiled_loop_on_a_thread_frees_its_results(fresh_dynamo):
         with torch.no_grad():
             assert torch.equal(compiled(x), 2 * x + 1)
 
+    # With no GPU, torch 2.11 crashes once the first thread that compiled has ended.
+    step()
     assert doubler.most_alive(step) < 10
     assert len(doubler.storages) >= 30
