@@ -44,3 +44,12 @@ def test_draws_in_an_inner_graph_of_a_tf_region(source, target, inner, compiles)
         assert len(log) == count * (2 if inner in ("twice", "loop") else 1)
         outs.append(out.tolist())
     assert outs[0] != outs[1]
+
+
+@directions(TF_TO_TORCH)
+def test_such_a_function_still_serves_outside_the_region(source, target):
+    noisy = TF.compile(wrap(source, target)(lambda x: dropout(target, x)))
+    Checkpoint(source, by_tf, False).step(by_tf(noisy))(ONES, SEED)
+    x = source.array(ONES)
+    masks = noisy(x), TF.compile(lambda x: noisy(x))(x), *TF.module.vectorized_map(noisy, x[None])
+    assert len({source.numpy(mask).tobytes() for mask in masks}) == 3

@@ -203,7 +203,7 @@ class Replaying:
         self._site, self._op, self.track = site, op, site.track
 
     def run(self, arrays: Sequence[Array], specs: Sequence[Spec] | None = None) -> list[Array]:
-        names = arrays[-1].numpy().tolist()[1:]
+        arrays, names = arrays[:-1], arrays[-1].numpy().tolist()[1:]
         logs = [_logs.get(abs(name)) for name in names]
         if not names:
             return self._site.run(arrays, specs)

@@ -151,7 +151,7 @@ def call(op: Op, inputs: list[Array]) -> list[Array]:
         outputs = replay.emit_call(inputs, results, record[1:])[0]
     else:
         turns = checkpointing.turns(op, compiled)
-        chained = bool(turns) or (compiled and effects.is_ordered(op, bool(results)))
+        chained = compiled and effects.is_ordered(op, bool(results))
         repeats = bool(recording) and recomputation.can_be_repeated(op, len(results))
         first = Emitted(op, None, 0, compiled, records=repeats, chained=chained)
         if turns:
