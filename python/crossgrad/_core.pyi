@@ -12,7 +12,7 @@ _Device: TypeAlias = int | None
 __all__ = [
     "KEY",
     "NEW_RUN",
-    "STREAM_PROBE",
+    "STREAM_QUERY",
     "Bindable",
     "Body",
     "Buffer",
@@ -460,7 +460,7 @@ def set_key_finder(finder: Callable[[bool], bytes | None]) -> None:
 NEW_RUN: int
 """The id of a site that marks a new run of a program, where XLA does not number them."""
 
-STREAM_PROBE: int
+STREAM_QUERY: int
 """The id of a site that takes nothing, and returns its CUDA stream's handle as two `uint32`s."""
 
 def xla_handler(platform: Literal["cpu", "cuda"]) -> object:

@@ -1,5 +1,5 @@
 //! The Python front end. Each layer uses only those that stand below it here, and no files form a
-//! circle; `tests/layers.rs` holds the crate to both.
+//! circle; `tests/layers/` holds the crate to both.
 
 mod api;
 

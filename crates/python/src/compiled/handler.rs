@@ -25,7 +25,7 @@ pub fn install() {
 }
 
 /// The site whose one result is the handle of the stream that runs it, as two words.
-pub const STREAM_PROBE: i64 = -1;
+pub const STREAM_QUERY: i64 = -1;
 
 /// The site that a program passes once in each run, if its runtime gives all runs the id 0.
 pub const NEW_RUN: i64 = -2;
@@ -43,7 +43,7 @@ fn name_stream(stream: Stream, results: &[Tensor]) -> Result<(), String> {
 }
 
 fn run(frame: &Frame) -> Result<(), String> {
-    if let (STREAM_PROBE, Some(stream)) = (frame.site, frame.stream) {
+    if let (STREAM_QUERY, Some(stream)) = (frame.site, frame.stream) {
         return name_stream(stream, &frame.results);
     }
     if frame.site == NEW_RUN {

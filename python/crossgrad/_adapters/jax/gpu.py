@@ -14,14 +14,14 @@ from ... import _core
 from ..._runtime.environment import jax_preallocates
 from . import private
 
-_PROBE = "crossgrad_stream"
+_QUERY = "crossgrad_stream"
 
 
 def compute_stream(device: Any) -> int:
     """XLA tells only a custom call, so one is run."""
     # A new thread has none of this one's traces, meshes and guards.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_probe, device).result()
+        return thread.submit(_query, device).result()
 
 
 @functools.cache
@@ -30,15 +30,15 @@ def import_stream(device: Any) -> int:
 
 
 @functools.cache
-def _register_probe() -> None:
-    jax.ffi.register_ffi_target(_PROBE, _core.xla_handler("cuda"), "CUDA")
+def _register_query() -> None:
+    jax.ffi.register_ffi_target(_QUERY, _core.xla_handler("cuda"), "CUDA")
 
 
-def _probe(device: Any) -> int:
-    _register_probe()
-    words = jax.ffi.ffi_call(_PROBE, jax.ShapeDtypeStruct((2,), np.uint32), has_side_effect=True)
+def _query(device: Any) -> int:
+    _register_query()
+    words = jax.ffi.ffi_call(_QUERY, jax.ShapeDtypeStruct((2,), np.uint32), has_side_effect=True)
     with jax.default_device(device), jax.disable_jit(False):
-        handle = jax.device_get(jax.jit(lambda: words(site=np.int64(_core.STREAM_PROBE)))())
+        handle = jax.device_get(jax.jit(lambda: words(site=np.int64(_core.STREAM_QUERY)))())
     return int(handle.view(np.uint64)[0])
 
 

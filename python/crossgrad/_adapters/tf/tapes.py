@@ -62,9 +62,9 @@ def _tapes_work() -> bool:
     if not tf.executing_eagerly():
         return True
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(probe := tf.zeros(()))
-        echo = tf.identity(probe)
-    return tape.gradient(echo, probe) is not None
+        tape.watch(witness := tf.zeros(()))
+        echo = tf.identity(witness)
+    return tape.gradient(echo, witness) is not None
 
 
 def _on_fresh_thread(fn: Callable[..., T], args: Sequence[Any]) -> T:
