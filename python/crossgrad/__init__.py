@@ -13,6 +13,7 @@ __all__ = [
     "Calculus",
     "ConstantWeightWarning",
     "Functional",
+    "FusionError",
     "GradcheckError",
     "Linearization",
     "Models",
@@ -28,6 +29,8 @@ __all__ = [
     "gradcheck",
     "jvp",
     "register_adapter",
+    "register_lowering",
+    "set_fusion_check",
     "set_residual_budget",
     "stats",
     "trace",
@@ -43,6 +46,7 @@ _atexit.register(_core.shut_down)
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._engine import Tape, grad, jvp, value_and_grad, vjp
+    from ._fusion import register_lowering, set_fusion_check
     from ._gradcheck import GradcheckError, gradcheck
     from ._modules import wrap_module
     from ._protocol import (
@@ -57,6 +61,7 @@ if TYPE_CHECKING:
         Source,
         Target,
     )
+    from ._protocol.fusion import FusionError
     from ._runtime.captured import ConstantWeightWarning
     from ._runtime.registry import register_adapter
     from ._tools.check_adapter import check_adapter
@@ -66,6 +71,8 @@ else:
     _MODULES = {
         "_tools.check_adapter": ("check_adapter",),
         "_engine": ("Tape", "grad", "jvp", "value_and_grad", "vjp"),
+        "_fusion": ("register_lowering", "set_fusion_check"),
+        "_protocol.fusion": ("FusionError",),
         "_gradcheck": ("GradcheckError", "gradcheck"),
         "_modules": ("wrap_module",),
         "_protocol": (

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, TypeAlias, final
 
 from ._protocol import Adapter, Array, Mask, Target
 from ._runtime.footprint import Footprint
+from ._runtime.fusion.fused import Fusion
 from ._runtime.second_runs import Sandbox, Ticket
 
 _Device: TypeAlias = int | None
@@ -327,6 +328,11 @@ class Recipe:
     def kept(self) -> int: ...
     @property
     def levels(self) -> list[list[bool]]: ...
+    @property
+    def active(self) -> list[bool]: ...
+    @property
+    def derivatives(self) -> list[tuple[Literal["vjp", "jvp"], list[bool], list[bool]]]:
+        """Each derivative's mode and its marked inputs and outputs, innermost first."""
     def tracking(self, inputs: Mask) -> Recipe: ...
     def derive(self, mode: Literal["vjp", "jvp"], inputs: Mask, outputs: Mask) -> Recipe: ...
     def batched(self, mapped: Mask) -> tuple[Recipe, list[int | None], list[int] | None]: ...
@@ -393,6 +399,11 @@ class Op:
         """Runs the call now. There is a node if any result may have a derivative.
 
         `active` adds to the tracked inputs. `collect` is passed to `Target.linearize`.
+        """
+    def fuse(self, arrays: Sequence[Array]) -> list[Array] | None:
+        """The call's results, if `route="auto"` fuses it.
+
+        A source asks where its caller compiles through XLA or is exporting.
         """
     def adopt_result(self, first: Op) -> None:
         """Takes the result tree of an earlier call, whose run stands in for this one's."""
@@ -489,9 +500,17 @@ class Function:
         out: object,
         copy: bool | None,
         ordered: bool = False,
+        route: str = "auto",
     ) -> Self: ...
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`prepare`, the source's `bind`, then `Op.result`."""
+    def fusion(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Fusion, list[Array]] | None:
+        """The traced body and its operands, for a compiler that binds them later.
+
+        It is `None` where the route is the callback, or `"auto"` and the body cannot be fused.
+        """
     def source_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Framework: ...
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Op, list[Array]]: ...
 

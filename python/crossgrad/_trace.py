@@ -50,6 +50,10 @@ class Event(NamedTuple):
     """Why the array was copied, or `None` if it was shared."""
     hit: bool | None = None
     """Whether the residuals were found. After a miss, the body runs again."""
+    route: str = ""
+    """How the body runs: `"callback"` or `"fused"`."""
+    why: str | None = None
+    """Why `route="auto"` did not fuse."""
 
     def __str__(self) -> str:
         heading = " ".join(filter(None, [self.function, self.direction, self.phase]))

@@ -8,7 +8,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from . import _core, _stored
 from ._adapters import tracers
@@ -18,6 +18,7 @@ from ._runtime.rules import Rule, RuleTarget
 
 F = TypeVar("F", bound=Callable[..., Any])
 FrameworkName: TypeAlias = str | types.ModuleType
+Route: TypeAlias = Literal["auto", "callback", "fused"]
 
 
 def wrap(
@@ -28,6 +29,7 @@ def wrap(
     vjp: Rule | None = None,
     out: object = None,
     copy: bool | None = None,
+    route: Route = "auto",
     ordered: bool = False,
 ) -> Callable[[F], F]:
     """A decorator that makes a function written in `target` callable from `source`.
@@ -46,6 +48,9 @@ def wrap(
             arrays, that returns one. Compiled code needs it only where it cannot infer the result.
         copy: `None` shares memory where that is safe, `True` always copies, and `False` raises
             where a copy would be needed.
+        route: How the body runs. With `"callback"` it runs in its own framework on every call.
+            With `"fused"` it is traced once for each signature, and becomes part of the caller's
+            program. `"auto"` fuses only where no program could tell, and so calls torch back.
         ordered: The body has effects that crossgrad cannot see, such as output or a library's
             hidden state. Compiled code then runs its calls in order, and each of them once.
 
@@ -71,6 +76,7 @@ def wrap(
     if target is None:
         raise TypeError("wrap needs a target framework, as in wrap(source='torch', target='jax').")
     _check_copy(copy)
+    check_route(route)
     if not isinstance(ordered, bool):
         raise TypeError(f"ordered must be True or False, not {ordered!r}.")
     for name, rule in ("jvp", jvp), ("vjp", vjp):
@@ -84,7 +90,13 @@ def wrap(
         "out": out,
         "copy": copy,
         "ordered": ordered,
+        "route": route,
     }
+    if route == "fused" and (ordered or jvp or vjp):
+        raise ValueError(
+            'route="fused" runs no Python in a step, so it takes neither rules nor ordered=True. '
+            "Use the target's own custom derivatives, or another route."
+        )
 
     def decorate(function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
@@ -118,7 +130,7 @@ class Wrapped(_core.Bindable):
             target = RuleTarget(framework.adapter, options["vjp"], options["jvp"])
         self._target = target
         self._function = self._prepare(function, lambda out: out)
-        self._nesting, self._nesting_matters = Nesting(), True
+        self._nesting, self._nesting_matters = Nesting(), options.get("route") != "fused"
         source = options["source"]
         if source is None or registry.resolve(source, "source").adapter.source.runs_late:
             late.expect(self)
@@ -128,8 +140,9 @@ class Wrapped(_core.Bindable):
         source = options["source"] and registry.resolve(options["source"], "source")
         # A wrapper that was pickled before an option existed lacks it.
         rest = adapt_out(options["out"]), options["copy"], options.get("ordered", False)
+        route = options.get("route", "auto")
         name = vars(self)["__name__"]
-        return _core.Function(function, name, source, self._framework, self._target, *rest)
+        return _core.Function(function, name, source, self._framework, self._target, *rest, route)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracers.is_tracing():
@@ -212,6 +225,11 @@ def convert(
     """
     _check_copy(copy)
     return _core.convert(tree, registry.resolve(target, "target"), copy, stream)
+
+
+def check_route(route: object) -> None:
+    if route not in get_args(Route):
+        raise ValueError(f"route must be one of {get_args(Route)}, not {route!r}.")
 
 
 def _check_copy(copy: object) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from .._runtime import registry
-from .._wrap import FrameworkName
+from .._wrap import FrameworkName, Route, check_route
 from .bridge import Bridge
 from .stateless import StatelessModel
 
 
-def wrap_module(module: object, source: FrameworkName) -> Any:
+def wrap_module(module: object, source: FrameworkName, *, route: Route = "auto") -> Any:
     """Makes a model of one framework trainable from the framework `source`.
 
     The result has weights of its own, copied once. Those of `module` stay as they are until
@@ -22,6 +22,8 @@ def wrap_module(module: object, source: FrameworkName) -> Any:
             module, an Equinox module, a pair of an Equinox module and its `eqx.nn.State`, or a
             model that the `Models` of a registered adapter knows.
         source: The framework that calls and trains it, as for `wrap`.
+        route: How the model runs, as for `wrap`. A fused model has one more entry in its `state`,
+            `"random key"`, from which it draws.
 
     Returns:
         For torch a `torch.nn.Module`, and for TF a Keras layer, both with `write_back()`; a model
@@ -44,9 +46,10 @@ def wrap_module(module: object, source: FrameworkName) -> Any:
         >>> net.write_back({"weight": jnp.ones((1, 2))}, net.state).weight.data
         tensor([[1., 1.]])
     """
+    check_route(route)
     adapter = registry.resolve(source, "source").adapter
     if adapter.models.is_native(module):
         return module
-    bridge = Bridge(module, adapter.name)
+    bridge = Bridge(module, adapter.name, route=route)
     presented = adapter.models.present(bridge)
     return StatelessModel(bridge) if presented is None else presented

@@ -9,7 +9,7 @@ from .. import _protocol, _stored
 from .._core import Spec
 from .._protocol import Array, Functional, Role, Weights
 from .._runtime import registry
-from .._wrap import convert, wrap
+from .._wrap import Route, convert, wrap
 
 _SAME_FAMILY = "Use weights that were saved from a model of the same architecture."
 
@@ -27,9 +27,19 @@ def _functional(module: object) -> tuple[str, Functional]:
 
 
 class Bridge(_protocol.Bridge):
-    def __init__(self, module: object, source: str, roles: dict[str, Role] | None = None) -> None:
-        self.module, self.source = module, source
+    def __init__(
+        self,
+        module: object,
+        source: str,
+        roles: dict[str, Role] | None = None,
+        route: Route = "auto",
+    ) -> None:
+        self.module, self.source, self._route = module, source, route
         self.target, form = _functional(module)
+        if route == "fused" and (seed := form._draw_seed()) is not None:
+            from .seeded import SeededForm
+
+            form = SeededForm(form, self.target, seed)
         if roles is not None:
             form.adopt(roles)
         self.form, self.name, self.roles = form, form.name, form.roles
@@ -49,10 +59,10 @@ class Bridge(_protocol.Bridge):
         run.__name__ = run.__qualname__ = self.name
         vars(run)["_crossgrad_may_be_traced"] = form.may_be_traced
         # In a tuple, since older versions of Dynamo take an attribute with `__get__` for a method.
-        self._run = (wrap(source, self.target)(run),)
+        self._run = (wrap(source, self.target, route=route)(run),)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _stored.Named("bridge"), (self.module, self.source, self.roles)
+        return _stored.Named("bridge"), (self.module, self.source, self.roles, self._route)
 
     def __call__(
         self, weights: Weights, training: bool | None, args: Any, kwargs: dict[str, Any]

@@ -123,6 +123,10 @@ class Functional:
         """
         raise NotImplementedError
 
+    def _draw_seed(self) -> int | None:
+        """Where a fused model's key starts. `None` if its generators are among its state."""
+        return None
+
     def write_back(self, weights: Weights) -> object:
         """Gives the model these weights, which fit. Returns it, or an immutable one's successor."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .._core import Op
 from .flat import Array
+from .fusion import Inliner
 
 
 class Source:
@@ -79,3 +80,7 @@ class Source:
     def callback(self) -> contextlib.AbstractContextManager[object] | None:
         """A block in which the framework's XLA programs run a body, if they need one."""
         return None
+
+    def _inliner(self) -> Inliner:
+        """Its part in the fused route."""
+        raise NotImplementedError

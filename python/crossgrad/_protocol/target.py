@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._core import Body, Spec
 from .flat import Array, Derivatives, FlatFunction, Mask
+from .fusion import Tracer
 from .linearization import Linearization
 
 SymbolicShape: TypeAlias = tuple[int | str | None, ...]
@@ -211,3 +212,11 @@ class Target:
     def refused_write(self, error: BaseException) -> bool:
         """Whether `error` is the framework refusing a write to a shared argument."""
         return False
+
+    def _is_compiled(self, function: Callable[..., Any]) -> bool:
+        """Whether XLA compiles this body anyway, so that `route="auto"` may fuse it."""
+        return False
+
+    def _tracer(self, device: int | None) -> Tracer:
+        """Its part in the fused route."""
+        raise NotImplementedError

@@ -5,7 +5,9 @@ use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::call::function::Function;
+use crate::call::fusion;
 use crate::call::lessons::Lessons;
+use crate::call::route::Route;
 use crate::engine::recording;
 use crate::framework::crossing::copy_policy;
 use crate::framework::handle::Framework;
@@ -19,9 +21,10 @@ use crate::py::objects::Object;
 #[pymethods]
 impl Function {
     #[new]
-    #[pyo3(signature = (function, name, source, framework, target, out, copy, ordered=false))]
+    #[pyo3(signature = (function, name, source, framework, target, out, copy, ordered=false, route="auto"))]
     #[expect(clippy::too_many_arguments, reason = "they are the options of `wrap`")]
     fn new(
+        py: Python<'_>,
         function: Py<PyAny>,
         name: String,
         source: Option<Py<Framework>>,
@@ -30,10 +33,23 @@ impl Function {
         out: Option<Py<PyAny>>,
         copy: Option<bool>,
         ordered: bool,
+        route: &str,
     ) -> PyResult<Self> {
         let (target, policy, lessons) =
             (Target::new(target)?, copy_policy(copy), Lessons::default());
-        Ok(Self { function, name, source, framework, target, out, policy, ordered, lessons })
+        let is_plain =
+            !ordered && out.is_none() && target.object.is(&framework.get().target.object);
+        let route = Route::named(route, is_plain && target.is_compiled(function.bind(py))?)?;
+        Ok(Self { function, name, source, framework, target, out, policy, ordered, route, lessons })
+    }
+
+    fn fusion<'py>(
+        this: &Bound<'py, Self>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: &Bound<'py, PyDict>,
+    ) -> PyResult<Option<(Object<'py>, Object<'py>)>> {
+        let (op, arrays) = entry::prepare(this, this.get().source_of(args, kwargs)?, args, kwargs)?;
+        fusion::choose(op.call.bind(this.py()), &arrays)
     }
 
     #[pyo3(name = "source_of")]
@@ -50,6 +66,7 @@ impl Function {
         args: &Bound<'py, PyTuple>,
         kwargs: &Bound<'py, PyDict>,
     ) -> PyResult<(Op, Vec<Object<'py>>)> {
+        fusion::refuse_callback(this.py(), this.get())?;
         entry::prepare(this, this.get().source_of(args, kwargs)?, args, kwargs)
     }
 

@@ -7,6 +7,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::api::recipe::{Batch, PyRecipe};
 use crate::array::spec::{PySpec, device_from, unwrap_specs, wrap_specs};
+use crate::call::fusion;
 use crate::call::invocation::Call;
 use crate::call::node::Node;
 use crate::framework::crossing::inspect_all;
@@ -76,6 +77,14 @@ impl Op {
 
     fn trial<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         helper!(py, "_runtime.inference", "trial")?.call1((Call::trial(self.call.bind(py))?,))
+    }
+
+    fn fuse<'py>(
+        &self,
+        py: Python<'py>,
+        arrays: Vec<Object<'py>>,
+    ) -> PyResult<Option<Vec<Object<'py>>>> {
+        fusion::bind(self.call.bind(py), &arrays)
     }
 
     fn paths(&self, py: Python<'_>) -> Vec<String> {

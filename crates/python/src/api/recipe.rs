@@ -5,10 +5,12 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::array::spec::{PySpec, unwrap_specs, wrap_specs};
+use crate::op::pass::pass_name;
 use crate::op::specs::result_specs;
 use crate::py::errors::expect_count;
 
-#[pyclass(name = "Recipe", module = "crossgrad._core", frozen)]
+#[pyclass(name = "Recipe", module = "crossgrad._core", frozen, eq, hash)]
+#[derive(PartialEq, Hash)]
 pub struct PyRecipe(pub Recipe);
 
 /// An operation over a batch, the axis that each input must have, and those of the results.
@@ -34,6 +36,17 @@ impl PyRecipe {
     #[getter]
     fn levels(&self) -> &[Mask] {
         &self.0.levels
+    }
+
+    #[getter]
+    fn active(&self) -> &[bool] {
+        &self.0.active
+    }
+
+    #[getter]
+    fn derivatives(&self) -> Vec<(&'static str, &Mask, &Mask)> {
+        let named = |(mode, inputs, outputs)| (pass_name(mode), inputs, outputs);
+        self.0.derivatives().map(named).collect()
     }
 
     pub fn tracking(&self, mut inputs: Mask) -> Self {

@@ -9,6 +9,7 @@ use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::call::lessons::Lessons;
+use crate::call::route::Route;
 use crate::framework::crossing::Callee;
 use crate::framework::handle::Framework;
 use crate::framework::kinds::framework_of;
@@ -26,6 +27,7 @@ pub struct Function {
     pub out: Option<Py<PyAny>>,
     pub policy: CopyPolicy,
     pub ordered: bool,
+    pub route: Route,
     pub lessons: Lessons,
 }
 

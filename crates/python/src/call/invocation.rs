@@ -12,6 +12,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::outbound::Outbound;
 use crate::call::function::Function;
+use crate::call::route::Outcome;
 use crate::call::second_runs::{Footprint, Sandbox, Ticket};
 use crate::framework::adoption::{Caller, on_callers_stream};
 use crate::framework::crossing::export;
@@ -44,6 +45,7 @@ pub struct Call {
     /// Pairs of argument and result specs. With any, the result tree is fixed.
     pub inferred: Mutex<Vec<(Vec<Spec>, Vec<Spec>)>>,
     pub traced: OnceLock<Traced>,
+    pub fused: OnceLock<Outcome>,
     /// The caller's arrays, while its framework binds them. Some may be constants of a trace.
     pub given: Mutex<Vec<Py<PyAny>>>,
 }
@@ -64,6 +66,7 @@ impl Call {
             result: Mutex::default(),
             inferred: Mutex::default(),
             traced: OnceLock::new(),
+            fused: OnceLock::new(),
             given: Mutex::default(),
         };
         Py::new(py, call)
@@ -107,7 +110,8 @@ impl Call {
 
     pub fn span(&self, py: Python<'_>, pass: &'static str) -> Span {
         let (source, target) = (&self.source.get().name, &self.framework().name);
-        spans::span(py, self.name(), source, target, pass)
+        let route = self.function().route.taken(self.fused.get());
+        spans::routed_span(py, [self.name(), source, target], pass, Some(route))
     }
 
     /// Where the objects that the body can reach begin.

@@ -13,6 +13,8 @@ use crate::reach::walk::Survey;
 use crate::tree::hashing::mix;
 
 const MAX_SIGNATURES: usize = 256;
+/// Each holds its programs, and copies of its constants.
+const MAX_FUSIONS: usize = 64;
 
 /// The circumstances of a run.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +56,8 @@ pub struct Lessons {
     by_flags: Cache<Arc<Lesson>, MAX_SIGNATURES>,
     /// The target's own caches, by the nesting of the arguments alone.
     plans: Cache<Py<PyDict>, MAX_SIGNATURES>,
+    /// The bodies that have been traced for the fused route, by their fingerprints.
+    pub fusions: Cache<Py<PyAny>, MAX_FUSIONS>,
     /// Whether 64-bit integers of one of its calls have fitted 32 bits.
     pub has_narrowed: AtomicBool,
 }
@@ -76,6 +80,7 @@ impl Lessons {
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.fusions.try_for_each(|fusion| visit.call(fusion))?;
         self.plans.try_for_each(|plan| visit.call(plan))
     }
 }

@@ -9,6 +9,7 @@ use crate::array::aliasing::mark_overlaps;
 use crate::array::outbound::Outbound;
 use crate::call::execute::Outcome;
 use crate::call::function::Function;
+use crate::call::fusion;
 use crate::call::invocation::Call;
 use crate::call::scope::Scope;
 use crate::engine::graph::{Graph, Tracked, foreign};
@@ -42,6 +43,7 @@ pub fn intercept<'py>(
     if !is_taped {
         return Ok(None);
     }
+    fusion::refuse_callback(function.py(), function.get())?;
     let (tree, leaves) = Tree::of_call(args, kwargs, Take::Taped(target), name)?;
     run(function, tree, &leaves).map(Some)
 }

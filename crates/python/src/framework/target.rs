@@ -67,6 +67,10 @@ impl Target {
         ask!(self.object.bind(function.py()), reads_on_one_stream(function))?.extract()
     }
 
+    pub fn is_compiled(&self, function: &Object<'_>) -> PyResult<bool> {
+        ask!(self.object.bind(function.py()), _is_compiled(function))?.is_truthy()
+    }
+
     pub fn settings<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
         let settings = self.has_settings.then(|| ask!(self.object.bind(py), settings()));
         Ok(settings.transpose()?.and_then(present))

@@ -4,7 +4,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::call::function::Function;
+use crate::call::fusion;
 use crate::call::invocation::Call;
+use crate::call::route::Route;
 use crate::framework::handle::Framework;
 use crate::op::operation::Op;
 use crate::py::objects::Object;
@@ -34,6 +36,11 @@ pub fn call<'py>(
         return function.function.bind(py).call(args, Some(kwargs));
     }
     let (op, arrays) = prepare(this, source, args, kwargs)?;
+    if function.route == Route::Fused
+        && let Some(results) = fusion::bind(op.call.bind(py), &arrays)?
+    {
+        return op.call.get().build_result(py, results);
+    }
     let op = Bound::new(py, op)?;
     let call = op.get().call.get();
     let results = call.binding(&arrays, || call.source.get().source.bind(&op, &arrays))?;

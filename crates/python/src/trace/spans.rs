@@ -15,8 +15,19 @@ pub fn span(
     target: &str,
     pass: &'static str,
 ) -> Span {
+    routed_span(py, [function, source, target], pass, None)
+}
+
+/// A pass of a wrapped function, with its route and the reason for that.
+pub fn routed_span(
+    py: Python<'_>,
+    [function, source, target]: [&str; 3],
+    pass: &'static str,
+    route: Option<(&str, Option<&str>)>,
+) -> Span {
     logging::poll(py);
-    let span = tracing::debug_span!(target: "crossgrad", "pass", function, source, target, pass);
+    let (route, why) = route.unzip();
+    let span = tracing::debug_span!(target: "crossgrad", "pass", function, source, target, pass, route, why = why.flatten());
     Span((!span.is_disabled()).then(|| span.entered()))
 }
 

@@ -267,3 +267,16 @@ def guards_sizes(source: Any, make: Any, kinds: Any) -> bool:
     size = shape_env.create_symintnode(symbol, hint=8)
     is_small = bool(size < 16)
     return is_small and not all(guard.expr.xreplace({symbol: 32}) for guard in shape_env.guards)
+
+
+def decomposes(table: Any) -> bool:
+    x = torch.tensor([-4.0, 1.0], device="cpu")
+    return torch.equal(table[torch.ops.aten.hardtanh.default](x), x.clamp(-1, 1))
+
+
+def numbers_nodes(running: Callable[[], Any], upcoming: Callable[[], int]) -> bool:
+    y, seen = torch.ones((), device="cpu", requires_grad=True).sin(), []
+    made = upcoming() - 1
+    y.grad_fn.register_prehook(lambda _: seen.append(running()._sequence_nr()))
+    y.backward()
+    return seen == [made] and running() is None

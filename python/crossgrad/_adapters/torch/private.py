@@ -74,6 +74,13 @@ __getattr__ = on_first_use(
         "temporarily_clear_interpreter_stack",
         expect.leaves_transforms,
     ),
+    decompositions=lambda: essential("torch._decomp", "decomposition_table", expect.decomposes),
+    **shared(
+        "running_node next_node",
+        lambda: together(
+            "torch._C", "_current_autograd_node _autograd._get_sequence_nr", expect.numbers_nodes
+        ),
+    ),
     symbolic_sizes=_symbolic_sizes,
     engine=lambda: probe("torch.autograd", "Variable._execution_engine", expect.runs_backward),
     **shared(

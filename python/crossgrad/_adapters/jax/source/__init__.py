@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,11 +14,13 @@ from jax.interpreters import ad, batching
 
 from ...._core import KEY, Node, Op, Site
 from ...._protocol import Array, Mask, Source
+from ...._protocol.fusion import Inliner
 from ...._runtime.derivatives import derive
 from .. import private
 from ..arrays import adjoint, is_inexact
-from . import checkpoints, dispatch, keys, loops, staging, threads
+from . import checkpoints, dispatch, fused, keys, loops, staging, threads
 from .primitives import PLAIN, Role, call_p, derivative_p
+from .tangents import concrete, is_moving, seeds_of, zero_for
 
 
 class JaxSource(Source):
@@ -28,11 +29,14 @@ class JaxSource(Source):
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         for index, array in enumerate(arrays):
             if type(array) is np.ndarray:
-                arrays[index] = _from_numpy(op, index, array)
+                arrays[index] = staging.from_numpy(op, index, array)
         if private.is_untraced is not None and private.is_untraced():
             return op.run(arrays)[0]
         results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, role=PLAIN)
         return results
+
+    def _inliner(self) -> Inliner:
+        return fused
 
     def known_value(self, array: Array) -> Array | None:
         if type(array) is np.ndarray:
@@ -43,23 +47,9 @@ class JaxSource(Source):
         return threads.scope()
 
 
-def _from_numpy(op: Op, index: int, array: Array) -> Array:
-    """The array as JAX's own functions would take it. One that they refuse is refused later."""
-    if array.dtype.kind in "OSUmM":
-        return array
-    taken = jnp.asarray(array)
-    if taken.dtype != array.dtype and not np.array_equal(array.astype(taken.dtype), array, True):
-        warnings.warn(
-            f"{op.name}: {op.paths()[index]} holds {array.dtype} data, which loses bits while "
-            "jax_enable_x64 is off. Turn jax_enable_x64 on, or cast the data to 32 bits.",
-            stacklevel=4,
-        )
-    return taken
-
-
 @call_p.def_impl
 def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
-    arrays = _concrete(arrays)
+    arrays = concrete(arrays)
     if op.staged:
         # A traced program may pass the key through other operations, as a compiled one does.
         return Site(op, **role._asdict(), searchable=True).run(arrays)
@@ -72,24 +62,7 @@ def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
 
 @derivative_p.def_impl
 def _derivative(*arrays: Array, op: Op, witnesses: int, followed: bool) -> Sequence[Array]:
-    return staging.derivative_site(op, witnesses, followed).run(_concrete(arrays))
-
-
-def _concrete(values: Sequence[Any]) -> tuple[Array, ...]:
-    """Outside `jit`, a transform hands on a Python number as it is."""
-    return tuple(jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in values)
-
-
-def _moving(tangents: Sequence[Any]) -> list[bool]:
-    return [type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in _concrete(tangents)]
-
-
-def _seeds(tangents: Sequence[Any]) -> list[Array | None]:
-    return [tangent if flag else None for tangent, flag in zip(tangents, _moving(tangents))]
-
-
-def _zero(value: Any) -> Any:
-    return ad.Zero(jax.typeof(value).to_tangent_aval())
+    return staging.derivative_site(op, witnesses, followed).run(concrete(arrays))
 
 
 def _push(
@@ -102,9 +75,9 @@ def _push(
     """The tangents of `outputs`, which `op` made of `inputs`. `saved` is the key and witnesses."""
     wanted = [is_inexact(output) for output in outputs]
     if not any(wanted):
-        return [_zero(output) for output in outputs]
-    results = derive(op, "jvp", inputs, _seeds(tangents), wanted, functools.partial(_bind, saved))
-    return [_zero(y) if t is None else t for y, t in zip(outputs, results, strict=True)]
+        return [zero_for(output) for output in outputs]
+    results = derive(op, "jvp", inputs, seeds_of(tangents), wanted, functools.partial(_bind, saved))
+    return [zero_for(y) if t is None else t for y, t in zip(outputs, results, strict=True)]
 
 
 def _bind(saved: Sequence[Array], op: Op, operands: list[Array]) -> Sequence[Array]:
@@ -136,13 +109,13 @@ def _kept_by(key: Any, op: Op) -> Node | None:
 
 def _call_linearize(_: bool, nonzero: Mask, *operands: Array, op: Op, role: Role) -> Any:
     """What JAX would make of `_call_jvp`, without tracing that on every call."""
-    operands = _concrete(operands)
+    operands = concrete(operands)
     primals, nonzero = operands[role.replays :], nonzero[role.replays :]
     moving = [flag and is_inexact(primal) for flag, primal in zip(nonzero, primals, strict=True)]
     op, run = op.tracking(moving), _call if _is_eager(operands) else call_p.bind
     outputs, key, extras = role.split(run(*operands, op=op, role=role.with_key()))
     # The rule must not hold the keys themselves, which would keep their residuals.
-    zeros = [_zero(extra) for extra in extras]
+    zeros = [zero_for(extra) for extra in extras]
 
     def push(residuals: Any, *given: Any) -> list[Any]:
         # Newer versions pass further residuals before the tangents.
@@ -166,10 +139,10 @@ def _linearize_rule_length() -> int | None:
 
 def _call_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, op: Op, role: Role) -> Any:
     primals, tangents = operands[role.replays :], tangents[role.replays :]
-    op = op.tracking(_moving(tangents))
+    op = op.tracking(is_moving(tangents))
     outputs, key, extras = role.split(call_p.bind(*operands, op=op, role=role.with_key()))
     results = _push(op, [key, *outputs], primals, tangents, outputs)
-    return [*outputs, *extras], [*results, *map(_zero, extras)]
+    return [*outputs, *extras], [*results, *map(zero_for, extras)]
 
 
 def _derivative_jvp(
@@ -180,7 +153,7 @@ def _derivative_jvp(
         primals[1 + witnesses :],
         tangents[1 + witnesses :],
     )
-    op = op.tracking(_moving(tangents))
+    op = op.tracking(is_moving(tangents))
     outputs = derivative_p.bind(*primals, op=op, witnesses=witnesses, followed=True)
     return outputs, _push(op, saved, inputs, tangents, outputs)
 
@@ -196,11 +169,11 @@ def _derivative_transpose(
             ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
             for x in operands[: op.kept]
         ]
-        seeds = map(adjoint, _concrete(operands[op.kept :]))
+        seeds = map(adjoint, concrete(operands[op.kept :]))
         return map(adjoint, _bind(saved, op, [*kept, *seeds]))
 
     linear = [ad.is_undefined_primal(x) for x in inputs]
-    return [None] * len(saved) + derive(op, "vjp", inputs, _seeds(cotangents), linear, bind)
+    return [None] * len(saved) + derive(op, "vjp", inputs, seeds_of(cotangents), linear, bind)
 
 
 def _arranged(array: Array, dim: int | None, axis: int | None, size: int) -> Array:

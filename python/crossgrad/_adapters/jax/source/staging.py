@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
 from .... import _core
-from ...._core import KEY, Op, Site, Spec
+from ...._core import KEY, Body, Op, Site
 from ...._protocol import Array
+from ...._protocol.fusion import AnySpec
 from .. import private
 from ..arrays import spec_of
 from . import effects, leases, threads
@@ -24,7 +26,27 @@ from .primitives import Role, call_p, derivative_p
 _HANDLER = "crossgrad"
 
 
-def aligned(op: Op, arrays: list[Array]) -> list[Array]:
+def from_numpy(op: Op | Body, index: int, array: Array) -> Array:
+    """The array as JAX's own functions would take it. One that they refuse is refused later."""
+    if array.dtype.kind in "OSUmM":
+        return array
+    taken = jnp.asarray(array)
+    if taken.dtype != array.dtype and not np.array_equal(array.astype(taken.dtype), array, True):
+        warnings.warn(
+            f"{op.name}: {op.paths()[index]} holds {array.dtype} data, which loses bits while "
+            "jax_enable_x64 is off. Turn jax_enable_x64 on, or cast the data to 32 bits.",
+            stacklevel=4,
+        )
+    return taken
+
+
+def default_device() -> int | None:
+    device = jax.config.jax_default_device or jax.local_devices()[0]
+    on_host = getattr(device, "platform", device) == "cpu"
+    return None if on_host else getattr(device, "local_hardware_id", 0)
+
+
+def aligned(op: Op | Body, arrays: list[Array]) -> list[Array]:
     """The arguments, checked, and all varying over the same axes of an enclosing `shard_map`."""
     for i, array in enumerate(arrays):
         if not isinstance(array, jax.Array) or _is_extended(array.dtype):
@@ -42,14 +64,14 @@ def aligned(op: Op, arrays: list[Array]) -> list[Array]:
     ]
 
 
-def _avals(specs: Sequence[Spec], inputs: Sequence[Any]) -> list[Any]:
+def avals_of(specs: Sequence[AnySpec], inputs: Sequence[Any]) -> list[Any]:
     mesh = jax.sharding.get_abstract_mesh()
     axis_type = inputs[-1].manual_axis_type if inputs else None
     return [_aval(spec, mesh, axis_type) for spec in specs]
 
 
 @functools.lru_cache(maxsize=1024)
-def _aval(spec: Spec, mesh: Any, axis_type: Any) -> Any:
+def _aval(spec: AnySpec, mesh: Any, axis_type: Any) -> Any:
     options = {"sharding": jax.NamedSharding(mesh, jax.P())}
     if axis_type is not None:
         options["manual_axis_type"] = axis_type
@@ -71,17 +93,14 @@ def _call_avals(*avals: Any, op: Op, role: Role) -> tuple[list[Any], Any]:
             )
     # The body may use JAX itself, which must not be traced into the caller's program.
     with threads.untraced():
-        device = jax.config.jax_default_device or jax.local_devices()[0]
-        on_host = getattr(device, "platform", device) == "cpu"
-        ordinal = None if on_host else getattr(device, "local_hardware_id", 0)
-        specs = op.infer([spec_of(aval) for aval in avals], ordinal)
-    results = _avals([*specs, *[KEY] * role.extras], avals)
+        specs = op.infer([spec_of(aval) for aval in avals], default_device())
+    results = avals_of([*specs, *[KEY] * role.extras], avals)
     return results, effects.of_call(op, role, bool(specs))
 
 
 def _derivative_avals(*avals: Any, op: Op, witnesses: int, followed: bool) -> list[Any]:
     specs = [spec_of(aval) for aval in avals[1:]]
-    return _avals(op.result_specs(specs[witnesses:], specs[:witnesses]), avals)
+    return avals_of(op.result_specs(specs[witnesses:], specs[:witnesses]), avals)
 
 
 @functools.cache
@@ -127,6 +146,11 @@ def _lasting_name(ctx: Any, op: Op) -> int | None:
 
 def _lower(platform: str, ctx: Any, *operands: Any, op: Op, **layout: Any) -> Any:
     layout.pop("lease", None)
+    if ctx.module_context.lowering_parameters.for_export:
+        raise NotImplementedError(
+            f"{op.name}: a program that calls back into Python cannot be exported. Wrap the "
+            'function with route="fused".'
+        )
     _require_one_device(op, ctx.module_context.axis_context)
     _register_handler(platform)
     name, role = _lasting_name(ctx, op), layout.get("role")

@@ -19,6 +19,7 @@ from ...._protocol import (
     SymbolicShape,
     Target,
 )
+from ...._protocol.fusion import Tracer
 from ...._runtime import footprint
 from ...._runtime.tickets import Ticket
 from ..arrays import spec_of
@@ -97,6 +98,14 @@ class JaxTarget(Target):
 
     def infer_symbolic(self, body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
         return symbolic.infer(body, inputs)
+
+    def _is_compiled(self, function: Callable[..., Any]) -> bool:
+        return _is_jitted(function)
+
+    def _tracer(self, device: int | None) -> Tracer:
+        from .lower import JaxTracer
+
+        return JaxTracer(device)
 
     def reads_on_one_stream(self, function: Callable[..., Any]) -> bool:
         return _is_jitted(function) and not jax.config.jax_disable_jit and not may_donate(function)

@@ -146,13 +146,13 @@ class _Calculus(Calculus):
     def vjp(
         self, fn: FlatFunction, inputs: Sequence[Array], cotangents: Derivatives, wrt: Mask
     ) -> Derivatives:
-        return _once(Linear.vjp, fn, inputs, wrt, cotangents)
+        return once(Linear.vjp, fn, inputs, wrt, cotangents)
 
     def jvp(self, fn: FlatFunction, inputs: Sequence[Array], tangents: Derivatives) -> Derivatives:
-        return _once(Linear.jvp, fn, inputs, [t is not None for t in tangents], tangents)
+        return once(Linear.jvp, fn, inputs, [t is not None for t in tangents], tangents)
 
 
-def _once(
+def once(
     derivative: Callable[..., Derivatives],
     fn: FlatFunction,
     inputs: Sequence[Array],

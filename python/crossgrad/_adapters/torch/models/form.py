@@ -81,6 +81,9 @@ class TorchForm(Functional):
             self.checked.add(mode)
         return out, {name: buffer.detach() for name, buffer in buffers.items()}
 
+    def _draw_seed(self) -> int:
+        return int(torch.randint(1 << 31, (), device="cpu"))
+
     def write_back(self, weights: Weights) -> object:
         with self.substitution.lock, torch.no_grad():
             for name, own in self.read().items():

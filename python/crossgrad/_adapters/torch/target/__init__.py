@@ -19,6 +19,7 @@ from ...._protocol import (
     SymbolicShape,
     Target,
 )
+from ...._protocol.fusion import Tracer
 from ...._runtime.frozen import frozen
 from ...._runtime.restorers import restorer
 from ...._runtime.views import base_watcher
@@ -92,6 +93,11 @@ class TorchTarget(Target):
 
     def infer_symbolic(self, body: Body, inputs: Symbolic) -> list[SymbolicShape] | None:
         return symbolic.infer(body, inputs)
+
+    def _tracer(self, device: int | None) -> Tracer:
+        from .lower import TorchTracer
+
+        return TorchTracer(device)
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
         return inference.run_trial(body, inputs, active)

@@ -35,7 +35,7 @@ class _Journal(_Mode):
         if schema is None:
             return func(*args, **kwargs)
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
-        if _draws(func, given):
+        if draws(func, given):
             footprint.note_draw()
         normalises = given.get("training", given.get("use_input_stats", True))
         for argument in schema.arguments:
@@ -78,7 +78,7 @@ def place(tensor: Any) -> int:
     return next((storage.data_ptr() for storage in _storages(tensor)), id(tensor))
 
 
-def _draws(func: Any, given: dict[str, Any]) -> bool:
+def draws(func: Any, given: dict[str, Any]) -> bool:
     """Fake tensors leave the generator as it was. Attention and RNNs draw only for dropout."""
     is_off = any(given.get(name, 1) == 0 for name in ("train", "training", "dropout"))
     has_rate = "dropout_p" in (argument.name for argument in func._schema.arguments)

@@ -1,0 +1,158 @@
+"""Traces a torch body, and its derivatives, into programs of ATen's operators."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.attention
+
+from ....._core import Recipe
+from ....._protocol import Array, FlatFunction
+from ....._protocol.fusion import AnySpec, Program, Step, Tracer, Value, Witness
+from ....._runtime.fusion import blame, programs
+from ....._runtime.probes import refusal
+from ... import private
+from ..modes import recording
+from .branches import TakenBranches
+from .derivatives import derived
+from .guards import Guards
+from .recorder import Layout, Recorder
+
+_expansions: dict[Hashable, Program | None] = {}
+_MAX_EXPANSIONS = 4096
+
+
+class TorchTracer(Tracer):
+    def __init__(self, device: int | None) -> None:
+        if None in (private.dispatch_mode, private.fake_mode, private.patch_config):
+            raise refusal('crossgrad: route="fused"', "TorchDispatchMode", "FakeTensorMode")
+        self.device = device if torch.cuda.is_available() else None
+        self._place = torch.device("cpu" if self.device is None else f"cuda:{self.device}")
+        backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+        may_round = (self.device is not None and b.fp32_precision == "tf32" for b in backends)
+        self.settings = (*may_round, torch.get_default_dtype())
+        self._versions: dict[int, tuple[Array, object]] = {}
+
+    def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
+        recorder = Recorder(self._note_captured)
+        inputs = [recorder.input(self.value(spec)) for spec in specs]
+        with _portable_kernels(), recording(), recorder.recording(), Guards(recorder):
+            outputs = derived(function, recipe)(*inputs)
+            recorder.finish(outputs)
+        return recorder.program
+
+    def purified(self, program: Program) -> Program:
+        if not any(step.operator._schema.is_mutable for step in program.steps):
+            return programs.pruned(program)
+        recorder = Recorder()
+
+        def replay(inputs: list[Array], constants: list[Array]) -> list[Array]:
+            wrapped = dict(zip(program.constants, constants))
+            whole = Program(program.inputs, wrapped, program.steps, program.outputs)
+            return programs.evaluate(whole, inputs, apply)
+
+        def apply(step: Step, arrays: list[Array]) -> list[Array]:
+            recorder.line = step.line
+            try:
+                return _apply(step, arrays)
+            except (RuntimeError, NotImplementedError) as error:
+                recorder.refuse(
+                    f"{step.operator} has no form that leaves its operands alone ({error})"
+                )
+
+        inputs = [recorder.input(value) for value in program.inputs]
+        with torch.no_grad(), _uncast(), recorder.recording():
+            outputs = torch.func.functionalize(replay)(inputs, list(program.constants.values()))
+            recorder.finish(outputs)
+        return programs.pruned(recorder.program)
+
+    def expand(self, step: Step, function: Callable[..., Any] | None = None) -> Program | None:
+        key = programs.signature(step), function, torch.get_default_dtype()
+        if key not in _expansions:
+            if len(_expansions) >= _MAX_EXPANSIONS:
+                _expansions.clear()
+            _expansions[key] = self._expand(step, function or _decomposition(step.operator))
+        return _expansions[key]
+
+    def _expand(self, step: Step, function: Callable[..., Any] | None) -> Program | None:
+        if function is None:
+            return None
+        recorder = Recorder()
+        recorder.line = step.line
+        inputs = [recorder.input(value) for value in programs.operands(step)]
+        args, kwargs = programs.with_operands(step, inputs)
+        with torch.no_grad(), _uncast(), recorder.recording():
+            results = function(*args, **kwargs)
+            if results is NotImplemented:
+                return None
+            recorder.finish([array for _, array in programs.paired(step.results, results)])
+        return self.purified(recorder.program)
+
+    def run(self, program: Program, inputs: Sequence[Array], witness: Witness) -> list[Array]:
+        def apply(step: Step, arrays: list[Array]) -> list[Array]:
+            results = _apply(step, arrays)
+            if "empty" not in step.operator.__name__ and witness.wants(step):
+                witness.see(step, arrays, results)
+            return results
+
+        with _uncast():
+            return programs.evaluate(program, inputs, apply)
+
+    @contextlib.contextmanager
+    def for_real(self) -> Iterator[None]:
+        with _portable_kernels(), TakenBranches():
+            yield
+
+    def placed(self, array: Array) -> Array:
+        return array.to(self._place)
+
+    def value(self, spec: AnySpec) -> Value:
+        sizes = (max(size, 1) for size in reversed(spec.shape[1:]))
+        strides = list(itertools.accumulate(sizes, operator.mul, initial=1))[: len(spec.shape)]
+        return Value(spec, Layout(tuple(reversed(strides)), 0, self._place))
+
+    def _note_captured(self, tensor: Array) -> None:
+        version = None if tensor.is_inference() else tensor._version
+        if self._versions.setdefault(id(tensor), (tensor, version))[1] != version:
+            cause = "a tensor that it closes over has changed since the call was traced"
+            raise blame.refusal(cause, blame.current_line(), "pass the tensor as an argument")
+
+
+def _apply(step: Step, arrays: list[Array]) -> list[Array]:
+    args, kwargs = programs.with_operands(step, arrays)
+    return [array for _, array in programs.paired(step.results, step.operator(*args, **kwargs))]
+
+
+def _decomposition(op: Any) -> Callable[..., Any] | None:
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    found = (private.decompositions or {}).get(op)
+    return found or getattr(op, "decompose", None)
+
+
+def _uncast() -> contextlib.AbstractContextManager[object]:
+    """Autocast has done its work by the time that a step is recorded."""
+    stack = contextlib.ExitStack()
+    for device in "cpu", "cuda":
+        if torch.is_autocast_enabled(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
+
+
+@contextlib.contextmanager
+def _portable_kernels() -> Iterator[None]:
+    """Has torch choose plain operators over those of one vendor's library."""
+    attention, unchanged = torch.nn.attention, dict.fromkeys(["deterministic", "allow_tf32"])
+    with (
+        attention.sdpa_kernel(attention.SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, **unchanged),
+        torch.backends.cudnn.flags(enabled=False, **unchanged),
+        # The dispatch mode is the tracing thread's, and so the backward pass must be too.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield

@@ -1,0 +1,35 @@
+"""Meets the uses of a tensor's data that pass no operator, while a body is traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .branches import chosen
+from .recorder import Recorder
+
+_COND = torch.ops.higher_order.cond
+_READERS = {
+    getattr(torch.Tensor, name): name
+    for name in ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__")
+}
+
+
+class Guards(torch.overrides.TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _COND:
+            return chosen(*args)
+        if func == torch.Tensor.data.__set__:
+            self._recorder.refuse("it assigns to a tensor's .data", "make a new tensor")
+        if func in _READERS and self._recorder.is_unknown(args[0]):
+            cause = f"{_READERS[func]}() takes data out of torch"
+            self._recorder.refuse(cause, "compute with torch's operators")
+        if func is torch.Tensor.item and self._recorder.is_unknown(args[0]):
+            # Arithmetic takes this for a number. A branch on it is refused later.
+            return args[0].detach().reshape(())
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,211 @@
+"""Records the operators that a torch function runs, below autograd.
+
+What depends on the inputs is a fake tensor. All else is computed for real, so a body may branch on
+its constants, and a table that it caches is a true one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ....._core import Spec
+from ....._protocol import Array
+from ....._protocol.fusion import FusionError, Program, Step, Value
+from ....._runtime.fusion import blame
+from ....._runtime.fusion.programs import found_in, mapped
+from ... import private
+from .. import inference, journal
+
+aten = torch.ops.aten
+_Mode: Any = private.dispatch_mode or object
+_INDEXED = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+_INDEXED += (aten._index_put_impl_.default,)  # type: ignore[assignment]
+_NEEDS_DATA = {
+    "DataDependentOutputException": "Python reads a value that depends on the data, as an `if` does",
+    "DynamicOutputShapeException": "the shape of the result of {} depends on the data",
+    "UnsupportedOperatorException": "{} has no fake kernel, which would tell its result's shape",
+}
+_USE_MASKS = "compute both cases and choose with torch.where"
+
+
+class Layout(NamedTuple):
+    strides: tuple[int, ...]
+    offset: int
+    device: Any
+
+
+class Recorder(_Mode):
+    supports_higher_order_operators = True
+
+    def __init__(self, note_captured: Callable[[Array], None] = lambda _: None) -> None:
+        super().__init__()
+        self.program = Program([], {}, [], [])
+        self.line: str | None = None
+        """Stands in for the line that is running, while an earlier trace is replayed."""
+        self._note_captured, self._fakes = note_captured, inference.fake_mode()
+        self._values: dict[int, tuple[Array, Value]] = {}
+        self._captured: set[int] = set()
+        self._overwritten: set[int] = set()
+        """The real storages to which something unknown has been written."""
+        self._lines: dict[int, str] = {}
+        self._refusal: FusionError | None = None
+        self._draws = 0
+
+    def input(self, value: Value) -> Array:
+        shape, dtype, layout = value.spec.shape, getattr(torch, value.spec.dtype), value.layout
+        last = layout.offset + sum((n - 1) * step for n, step in zip(shape, layout.strides))
+        with self._fakes:
+            whole = torch.empty(max(last + 1, layout.offset), dtype=dtype, device=layout.device)
+            tensor = whole.as_strided(shape, layout.strides, layout.offset).detach()
+        self.program.inputs.append(self._new(tensor))
+        return tensor
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """A refusal stands, even if the body has caught it."""
+        try:
+            with self, inference.quietly():
+                yield
+        except Exception:
+            if self._refusal is None:
+                raise
+        if self._refusal is not None:
+            raise self._refusal
+
+    def finish(self, outputs: Sequence[Array]) -> Program:
+        self.program.outputs = [self._value(output) for output in outputs]
+        return self.program
+
+    def refuse(self, cause: str, remedy: str | None = None) -> NoReturn:
+        self._refusal = self._refusal or blame.refusal(cause, self._current_line(), remedy)
+        raise self._refusal
+
+    def is_unknown(self, tensor: Array) -> bool:
+        is_fake = getattr(tensor, "fake_mode", None) is not None
+        return is_fake or (bool(self._overwritten) and _storage(tensor) in self._overwritten)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not hasattr(func, "_schema"):
+            self.refuse(f"it uses the operator {func.name()}, which takes functions", _USE_MASKS)
+        if func.namespace == "profiler" or func is torch.ops.prim.device.default:
+            return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:
+            return self._literal(args[0])
+        func, args = self._declared(func, args)
+        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        operands = mapped((args, kwargs), torch.Tensor, self._value)
+        written = [
+            tensor
+            for argument in func._schema.arguments
+            if argument.alias_info is not None and argument.alias_info.is_write
+            for tensor in found_in(given.get(argument.name), torch.Tensor)
+        ]
+        if any(_storage(tensor) in self._captured for tensor in written):
+            remedy = "use crossgrad.wrap_module, which passes a model's buffers in and out"
+            self.refuse(f"{func} writes to a tensor that the body closes over", remedy)
+        draws = journal.draws(func, given)
+        if draws or any(map(self.is_unknown, found_in((args, kwargs), torch.Tensor))):
+            results = self._without_data(func, args, kwargs, written)
+        else:
+            results = func(*args, **kwargs)
+            if torch.Tag.dynamic_output_shape in func.tags and func not in _INDEXED:
+                return mapped(results, torch.Tensor, self._literal)
+            if func._schema.returns and not found_in(results, torch.Tensor):
+                return results
+        values = mapped(results, torch.Tensor, self._new)
+        step = Step(func, *operands, values, self._current_line(), self._draws if draws else None)
+        self.program.steps.append(step)
+        self._draws += draws
+        return results
+
+    def _declared(self, func: Any, args: Any) -> tuple[Any, Any]:
+        """The same operation in a form that shows its writes and its shapes."""
+        if func is aten.native_batch_norm.default and args[3] is not None and args[5]:
+            return aten._native_batch_norm_legit.default, args
+        if func in _INDEXED:
+            indices = [part for index in args[1] for part in self._positions(index)]
+            return func, (args[0], indices, *args[2:])
+        return func, args
+
+    def _positions(self, index: Array | None) -> Sequence[Array | None]:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8) and index.ndim
+        if not is_mask or self.is_unknown(index):
+            return [index]
+        return [self._literal(part.contiguous()) for part in torch.nonzero(index, as_tuple=True)]
+
+    def _without_data(self, func: Any, args: Any, kwargs: Any, written: list[Array]) -> Any:
+        real = [tensor for tensor in written if not hasattr(tensor, "fake_mode")]
+        try:
+            with self._fakes:
+                results = func(*args, **kwargs)
+        except Exception as error:
+            if (cause := _NEEDS_DATA.get(type(error).__name__)) is None:
+                raise
+            self.refuse(cause.format(func), None if "kernel" in cause else _USE_MASKS)
+        self._overwritten.update(map(_storage, real))
+        if not real:
+            return results
+        # An operator that works in place must return the very tensor.
+        originals = iter(real)
+
+        def original(result: Array) -> Array:
+            tensor = next(originals, result)
+            if tensor.shape != result.shape:
+                self.refuse(f"{func} resizes a tensor", "let the operator return its result")
+            return tensor
+
+        is_in_place = all(output.alias_info is not None for output in func._schema.returns)
+        return mapped(results, torch.Tensor, original) if is_in_place else results
+
+    def _literal(self, tensor: Array) -> Array:
+        """A tensor that the body has just made from Python's data, and may go on to change."""
+        constant = _described(tensor)
+        self.program.constants[constant] = tensor.detach().clone()
+        self.program.steps.append(Step(aten.clone.default, (constant,), {}, self._new(tensor), ""))
+        return tensor
+
+    def _new(self, tensor: Array) -> Value:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            self.refuse("it uses a tensor that is not dense", "call to_dense() outside the body")
+        self._values[id(tensor)] = tensor, (value := _described(tensor))
+        return value
+
+    def _value(self, tensor: Array) -> Value:
+        if id(tensor) in self._values:
+            return self._values[id(tensor)][1]
+        value = self._new(tensor)
+        if self.is_unknown(tensor):
+            self.refuse("it uses a tensor from an earlier trace, or one that no operator made")
+        if tensor.requires_grad:
+            remedy = "use crossgrad.wrap_module, pass the tensor as an argument, or freeze it"
+            self.refuse("it closes over a trainable tensor, which would become a constant", remedy)
+        self._note_captured(tensor)
+        self._captured.add(_storage(tensor))
+        self.program.constants[value] = tensor
+        return value
+
+    def _current_line(self) -> str:
+        if self.line is not None:
+            return self.line
+        line = blame.current_line()
+        if private.running_node is None or private.next_node is None:
+            return line
+        # The engine runs no line of the user's, so a node answers for the one that made it.
+        if (node := private.running_node()) is not None:
+            line = self._lines.get(node._sequence_nr(), line)
+        self._lines.setdefault(private.next_node() - 1, line)
+        return line
+
+
+def _described(tensor: Array) -> Value:
+    layout = Layout(tensor.stride(), tensor.storage_offset(), tensor.device)
+    return Value(Spec(tensor.shape, tensor.dtype), layout)
+
+
+def _storage(tensor: Array) -> int:
+    return int(tensor.untyped_storage()._cdata)

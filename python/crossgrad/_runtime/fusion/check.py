@@ -1,0 +1,124 @@
+"""Holds a program to the real framework, before it becomes part of the caller's.
+
+The target runs the program's own steps, which must give what the callback route gives. And the
+rule of each step must give what the target does, on the arrays that this run hands it. Comparing
+the two ends alone would miss a small fault, and blame rounding in a body that magnifies it.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from ... import _core
+from ..._core import Recipe, Spec
+from ..._protocol import Array, FlatFunction
+from ..._protocol.fusion import FusionError, Program
+from ..second_runs import Sandbox
+from . import blame, rules, samples, sizes
+from .request import Leg, Request
+
+_CANCELLED = 1e-5
+
+is_on = True
+
+
+def known_values(request: Request) -> dict[int, Array]:
+    """Copies of the integers that the caller knows, and a model's own weights."""
+    body, device = request.body, request.tracer.device
+    find = getattr(body.function, "_crossgrad_stand_ins", None)
+    places = body.arguments(range(len(request.specs)))[1]
+    known: dict[int, Array] = find(places, request.specs, device) if find else {}
+    for n, (array, spec) in enumerate(zip(request.arrays, request.specs)):
+        if isinstance(spec, Spec) and not spec.inexact:
+            if (value := body.source.adapter.source.known_value(array)) is not None:
+                known[n] = samples.handed_to(request.legs[0], np.asarray(value))
+    return known
+
+
+def runs_for_real(request: Request, function: FlatFunction, known: dict[int, Array]) -> bool:
+    """Whether the body runs on made-up data, so that a failed trace is no fault of its own."""
+    for inputs in samples.inputs(request.legs[0], sizes.sampled(request.specs), known):
+        try:
+            _called_back(request, function, Recipe(len(inputs)), inputs)
+        except Exception:
+            continue
+        return True
+    return False
+
+
+def body(
+    request: Request,
+    function: FlatFunction,
+    recipe: Recipe,
+    program: Program,
+    known: dict[int, Array],
+) -> None:
+    """Checks the first leg, whose program is what `recipe` makes of `function`."""
+    for inputs, found in _runs(request.body.name, request.legs[0], program, known):
+        expected = samples.on_host(_called_back(request, function, recipe, inputs))
+        # A gradient that cancels is all rounding, which only the others can measure.
+        scale = max(map(samples.largest, expected), default=0) * bool(recipe.derivatives)
+        if not all(samples.agree(*pair, _CANCELLED * scale) for pair in zip(found, expected)):
+            kind = "derivative" if recipe.derivatives else "result"
+            cause = (
+                f"its trace gives another {kind} than a real run, though each operator is right. "
+                "It may use data behind its framework's back, or have a backward pass that is "
+                "not linear in the gradient"
+            )
+            raise blame.refusal(cause, "")
+        if samples.are_finite(expected):
+            return
+
+
+def translation(name: str, leg: Leg, program: Program) -> None:
+    """Checks a later leg, which has only rules to get wrong."""
+    for _, found in _runs(name, leg, program, {}):
+        if samples.are_finite(found):
+            return
+
+
+def _runs(
+    name: str, leg: Leg, program: Program, known: dict[int, Array]
+) -> Iterator[tuple[list[Array], list[Array]]]:
+    """The inputs and the results of each real run, whose rules have been compared."""
+    has_run = False
+    for inputs in samples.inputs(leg, [value.spec for value in program.inputs], known):
+        comparison = rules.Comparison(leg)
+        try:
+            with Sandbox(), leg.tracer.for_real():
+                found = leg.tracer.run(program, inputs, comparison)
+        except FusionError:
+            raise
+        except Exception:  # An operator refuses this data.
+            continue
+        has_run = True
+        comparison.finish()
+        yield inputs, samples.on_host(found)
+    if not has_run:
+        warnings.warn(
+            f"{name}: the fused body could not be checked, since it refuses made-up data. To "
+            "silence this, call crossgrad.set_fusion_check(False).",
+            stacklevel=2,
+        )
+
+
+def _called_back(
+    request: Request, function: FlatFunction, recipe: Recipe, inputs: list[Array]
+) -> list[Array]:
+    """The operation on the callback route, from the target to itself."""
+    body = request.body
+    ends = body.framework, body.framework, body.target
+    twin = _core.Function(function, body.name, *ends, None, True, route="callback")
+    with Sandbox(roots=body.roots, large="copy"), request.tracer.for_real():
+        op = twin.prepare(tuple(inputs[: recipe.primals]), {})[0]
+        results, node = op.run(inputs[: recipe.primals], recipe.active)
+        if not recipe.derivatives:
+            return results
+        op = op.following(recipe)
+        if node is not None:
+            return op.apply(node, inputs)
+    specs = ([_core.describe(array)[0] for array in arrays] for arrays in (inputs, results))
+    return [body.framework.zeros(spec) for spec in op.result_specs(*specs)]

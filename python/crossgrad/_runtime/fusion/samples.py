@@ -1,0 +1,90 @@
+"""Made-up data for the check, and what counts as the same result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import _core
+from ..._core import Spec
+from ..._protocol import Array
+from ..._protocol.fusion import AnySpec
+from .. import registry
+from .request import Leg
+
+# Of the largest entry. TF32 keeps ten bits.
+_TOLERANCES = {"float64": 1e-6, "complex128": 1e-6, "float16": 2e-2, "bfloat16": 6e-2}
+_TOLERANCE = 4e-3
+
+
+def inputs(leg: Leg, specs: Sequence[AnySpec], known: Mapping[int, Array]) -> Iterator[list[Array]]:
+    """Data of either sign, and then data that more functions accept."""
+    for is_tame in False, True:
+        random = np.random.default_rng(0)
+        yield [
+            known[n] if n in known else handed_to(leg, sample(spec, random, is_tame))
+            for n, spec in enumerate(specs)
+        ]
+
+
+def sample(spec: AnySpec, random: Any, is_tame: bool) -> Any:
+    shape, dtype = spec.shape, np.dtype(spec.dtype)
+    if not spec.inexact:
+        bits = np.full(shape, dtype.kind == "b") if is_tame else random.integers(0, 2, shape)
+        return np.asarray(bits).astype(dtype)
+    values = random.uniform(0.1, 0.9, shape) if is_tame else random.standard_normal(shape)
+    if is_tame and len(shape) > 1 and shape[-1] == shape[-2]:
+        # Positive definite, whichever triangle is read.
+        values = values / (2 * max(shape[-1], 1)) + 0.5 * np.eye(shape[-1])
+    elif not is_tame and len(shape) > 1:
+        values /= math.sqrt(math.sqrt(max(shape[-1], 1)))
+    if dtype.kind == "c":
+        values = values + 0.1j * random.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
+
+
+def handed_to(leg: Leg, array: Any) -> Array:
+    with leg.tracer.at_full_width():
+        return leg.tracer.placed(_core.convert(array, leg.framework, True))
+
+
+def on_host(arrays: Sequence[Array]) -> list[Any]:
+    copies: list[Any] = _core.convert(list(arrays), registry.resolve("numpy", "target"), True)
+    return copies
+
+
+def _widened(array: Any) -> Any:
+    is_standard = array.dtype.kind in "fc" and array.dtype.itemsize > 2
+    return array if is_standard else array.astype(np.float64)
+
+
+def has_subnormals(array: Any) -> bool:
+    if array.dtype.kind not in "fc":
+        return False
+    return bool(((array != 0) & (np.abs(array) < np.finfo(array.dtype).tiny)).any())
+
+
+def largest(array: Any) -> float:
+    array = _widened(array)
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def are_finite(arrays: Sequence[Any], of_each: Any = np.all) -> bool:
+    return all(of_each(np.isfinite(_widened(array))) for array in arrays if array is not None)
+
+
+def agree(found: Any, expected: Any, floor: float = 0) -> bool:
+    if found is None or expected is None:
+        return True
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return False
+    if not Spec((), expected.dtype).inexact:
+        return bool(np.array_equal(found, expected))
+    tolerance = _TOLERANCES.get(expected.dtype.name, _TOLERANCE)
+    found, expected = _widened(found), _widened(expected)
+    # XLA flushes subnormal numbers to zero.
+    slack = tolerance * largest(expected) + floor + np.finfo(expected.dtype).tiny
+    return bool(np.allclose(found, expected, rtol=0, atol=slack, equal_nan=True))
