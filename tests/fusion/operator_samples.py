@@ -63,7 +63,8 @@ def in_torch(function, tensors, places):
             if not wrt:
                 raise
             continue
-        return values, wrt, dict(zip(live, seeds)), found
+        break
+    return values, wrt, dict(zip(live, seeds)), found
 
 
 def assert_like(found, expected, what):

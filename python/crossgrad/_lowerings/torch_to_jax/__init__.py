@@ -111,7 +111,8 @@ class _Run:
         flat = [cast(array, jnp.dtype(value.spec.dtype)) for array, value in zip(flat, values)]
         for array, value in zip(flat, values):
             if array.shape != value.spec.shape:
-                cause = f"the rule for {step.operator} gives the shape {array.shape}, not {value.spec.shape}"
+                shapes = f"{array.shape}, not {value.spec.shape}"
+                cause = f"the rule for {step.operator} gives the shape {shapes}"
                 raise self._refusal(step, cause, "correct it with crossgrad.register_lowering")
         return flat
 

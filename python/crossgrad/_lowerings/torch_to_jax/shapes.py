@@ -193,7 +193,7 @@ def _pad(out: Out, x: Array, widths: Sequence[int], value: Any = 0) -> Array:
 
 
 def _places(out: Out, size: Sequence[int], strides: Sequence[int], offset: int | None) -> Any:
-    """For each element of a strided view, its number in the first operand; `None` if it has none."""
+    """For each element of a strided view, its number in the first operand, if all have one."""
     shape, layout = out.step.args[0].spec.shape, out.step.args[0].layout
 
     def addresses(shape: Sequence[int], strides: Sequence[int], start: int) -> Any:

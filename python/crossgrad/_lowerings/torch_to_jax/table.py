@@ -48,7 +48,7 @@ def qualified(name: str) -> str:
 class Out:
     step: Step
     require: Callable[[Array], None]
-    """Makes the program's results NaN unless all of these flags are set, where torch would raise."""
+    """Makes the program's results NaN unless all these flags are set, where torch would raise."""
     key: Callable[[], Array]
     """A random key of this step's own."""
     call: Callable[..., Any]

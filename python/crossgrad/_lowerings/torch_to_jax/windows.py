@@ -72,7 +72,7 @@ def _rank(out: Out) -> int:
 
 
 def _geometry(out: Out, shape: Sequence[int], pooled: Sequence[int], *options: Any) -> Any:
-    """Per spatial axis: the window's size, its stride, its dilation, and the padding at each end."""
+    """Per spatial axis: the window's size, stride and dilation, and the padding at each end."""
     options = options[0], options[1] or options[0], *options[2:]
     size, stride, padding, dilation = (repeated(option, _rank(out)) for option in options)
     axes = zip(shape[-len(size) :], pooled[-len(size) :], size, stride, padding, dilation)

@@ -32,9 +32,9 @@ def known_values(request: Request) -> dict[int, Array]:
     places = body.arguments(range(len(request.specs)))[1]
     known: dict[int, Array] = find(places, request.specs, device) if find else {}
     for n, (array, spec) in enumerate(zip(request.arrays, request.specs)):
-        if isinstance(spec, Spec) and not spec.inexact:
-            if (value := body.source.adapter.source.known_value(array)) is not None:
-                known[n] = samples.handed_to(request.legs[0], np.asarray(value))
+        is_whole = isinstance(spec, Spec) and not spec.inexact
+        if is_whole and (value := body.source.adapter.source.known_value(array)) is not None:
+            known[n] = samples.handed_to(request.legs[0], np.asarray(value))
     return known
 
 

@@ -25,7 +25,7 @@ _Mode: Any = private.dispatch_mode or object
 _INDEXED = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _INDEXED += (aten._index_put_impl_.default,)  # type: ignore[assignment]
 _NEEDS_DATA = {
-    "DataDependentOutputException": "Python reads a value that depends on the data, as an `if` does",
+    "DataDependentOutputException": "Python reads a value that depends on the data, as `if` does",
     "DynamicOutputShapeException": "the shape of the result of {} depends on the data",
     "UnsupportedOperatorException": "{} has no fake kernel, which would tell its result's shape",
 }
