@@ -113,6 +113,18 @@ def leaves_transforms(outside: Callable[[], Any]) -> bool:
         return not torch._C._functorch.get_interpreter_stack()
 
 
+def leaves_modes(outside: Callable[[], Any]) -> bool:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    with TorchDispatchMode(), outside():
+        return not torch._C._len_torch_dispatch_stack()
+
+
+def leaves_functions(outside: Callable[[], Any]) -> bool:
+    with torch.device("meta"), outside():
+        return not torch.empty(0).is_meta
+
+
 def counts_storage_users(count: Callable[[int], int]) -> bool:
     x = _ones()
     storage = x.untyped_storage()

@@ -74,6 +74,12 @@ __getattr__ = on_first_use(
         "temporarily_clear_interpreter_stack",
         expect.leaves_transforms,
     ),
+    outside_modes=lambda: essential(
+        "torch.utils._python_dispatch", "_disable_current_modes", expect.leaves_modes
+    ),
+    outside_functions=lambda: essential(
+        "torch._C", "DisableTorchFunction", expect.leaves_functions
+    ),
     decompositions=lambda: essential("torch._decomp", "decomposition_table", expect.decomposes),
     **shared(
         "running_node next_node",

@@ -11,6 +11,7 @@ import torch
 
 from ...._core import Node, Op, Recipe
 from ...._protocol import Array, Source
+from ...._protocol.fusion import Inliner
 from .. import private
 from . import checkpointing, transforms
 from .watch import Watch
@@ -53,6 +54,11 @@ class TorchSource(Source):
             arrays = [*arrays, torch.empty(0, requires_grad=True)]
         results: Sequence[Array] = _attach((op, node, outputs, by_key, has_tangents), *arrays)
         return results
+
+    def _inliner(self) -> Inliner:
+        from . import fused
+
+        return fused
 
     def records_captured(self) -> bool:
         return bool(torch.is_grad_enabled())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -200,20 +200,25 @@ def filled(tangents: Derivatives, outputs: Sequence[Array], mask: Mask) -> tuple
     )
 
 
-def _apply(call: Call, recipe: Recipe, arrays: Sequence[Array], level: int = 1) -> Sequence[Array]:
-    """Applies `recipe`, with `torch.vmap` in place of each level of the legacy batching."""
+def _apply(call: Call, recipe: Recipe, arrays: Sequence[Array]) -> Sequence[Array]:
+    return through_legacy_batches(functools.partial(_Operation.apply, recipe, call), arrays)
+
+
+def through_legacy_batches(
+    apply: Callable[..., Sequence[Array]], arrays: Sequence[Array], level: int = 1
+) -> Sequence[Array]:
+    """Calls `apply`, with `torch.vmap` in place of each level of the legacy batching."""
     if not any(map(is_legacy_batched, arrays)):
-        results: Sequence[Array] = _Operation.apply(recipe, call, *arrays)
-        return results
+        return apply(*arrays)
     # A tensor that lacks this level gets a batch of the size asked for.
     rows = [
         private.remove_batch_dim(a, level, 0, 0) if is_legacy_batched(a) else None for a in arrays
     ]
     dims = tuple(0 if row is not None and len(row) else None for row in rows)
     if 0 not in dims:
-        return _apply(call, recipe, arrays, level + 1)
+        return through_legacy_batches(apply, arrays, level + 1)
     batch = [array if dim is None else row for array, row, dim in zip(arrays, rows, dims)]
-    results = torch.vmap(lambda *row: _apply(call, recipe, row, level + 1), dims)(*batch)
+    results = torch.vmap(lambda *row: through_legacy_batches(apply, row, level + 1), dims)(*batch)
     return [private.add_batch_dim(result, 0, level) for result in results]
 
 
