@@ -281,6 +281,11 @@ def guards_sizes(source: Any, make: Any, kinds: Any) -> bool:
     return is_small and not all(guard.expr.xreplace({symbol: 32}) for guard in shape_env.guards)
 
 
+def runs_python_kernels(enable: Any) -> bool:
+    with enable():
+        return "PythonDispatcher" in str(torch._C._dispatch_tls_local_include_set())
+
+
 def decomposes(table: Any) -> bool:
     x = torch.tensor([-4.0, 1.0], device="cpu")
     return torch.equal(table[torch.ops.aten.hardtanh.default](x), x.clamp(-1, 1))

@@ -88,6 +88,9 @@ __getattr__ = on_first_use(
         ),
     ),
     symbolic_sizes=_symbolic_sizes,
+    symbolic_kernels=lambda: probe(
+        "torch._dispatch.python", "enable_python_dispatcher", expect.runs_python_kernels
+    ),
     engine=lambda: probe("torch.autograd", "Variable._execution_engine", expect.runs_backward),
     **shared(
         "raw_stream get_device get_stream set_stream",
