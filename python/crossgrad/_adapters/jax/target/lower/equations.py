@@ -22,6 +22,8 @@ _CALLS |= {"checkpoint", "remat", "remat2"}
 class Equation:
     primitive: Any
     items: tuple[tuple[str, Any], ...]
+    has_own_slope: bool = dataclasses.field(default=False, compare=False)
+    """Whether it is part of a function with a custom derivative."""
 
     @property
     def params(self) -> dict[str, Any]:
