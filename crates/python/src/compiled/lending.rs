@@ -6,6 +6,8 @@
 //!   so XLA keeps their values until then, and they must still be at the same addresses.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use crossgrad_adapter::{cuda, lock};
 use pyo3::exceptions::PyRuntimeError;
@@ -14,6 +16,9 @@ use pyo3::prelude::*;
 use crate::compiled::site::Site;
 use crate::framework::loan::{Loan, Receipt};
 use crate::py::gate;
+
+/// In milliseconds, before each further look at an argument that seems to be kept.
+const PAUSES: [u64; 3] = [0, 20, 300];
 
 impl Site {
     /// Makes room for a run's residuals, and runs `block` with the loan that its memory needs.
@@ -74,10 +79,15 @@ impl Site {
             Arc::strong_count(&receipt.users) > 1
         };
         let kept = is_kept();
-        let dangles = kept && !receipt.copied && {
-            py.import("gc")?.call_method0("collect")?;
-            is_kept()
-        };
+        let mut dangles = kept && !receipt.copied;
+        // Another thread may be halfway through releasing it, or through a collection.
+        for pause in PAUSES.map(Duration::from_millis) {
+            if dangles {
+                py.detach(|| thread::sleep(pause));
+                py.import("gc")?.call_method0("collect")?;
+                dangles = is_kept();
+            }
+        }
         *lock(&self.lesson).keeps_arguments.get_or_insert(false) |= kept;
         if dangles {
             return Err(PyRuntimeError::new_err(format!(
