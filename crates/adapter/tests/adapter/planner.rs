@@ -151,7 +151,20 @@ fn a_planned_copy_can_be_shared_and_the_policy_changes_only_whether_to_copy() {
                 assert_eq!((always, never), (Ok(copy), Ok(copy)))
             }
             Ok(copy @ Plan::Copy { reason, dtype, device }) => {
-                assert_eq!((always, never), (Ok(copy), Err(Error::CopyForbidden(reason))));
+                assert_eq!(always, Ok(copy));
+                // Where no copy is allowed, Dr.Jit's adapter keeps it from padding and from packets.
+                let is_shielded = reason == Padding
+                    || (reason == Alignment && profile.loads_packets && device != Host);
+                let unpadded = Profile {
+                    padding: crossgrad_adapter::Padding::None,
+                    loads_packets: false,
+                    ..profile.clone()
+                };
+                let bare = Request { receiver: &unpadded, policy: CopyPolicy::Never, ..asked };
+                match is_shielded {
+                    true => assert_eq!(never, plan(&view.tensor(), &bare), "seed {seed}"),
+                    false => assert_eq!(never, Err(Error::CopyForbidden(reason)), "seed {seed}"),
+                }
                 let made = View { dtype, device, shape: view.shape, ..PLAIN }.tensor();
                 match (plan(&made, &plain), device) {
                     // Only a real allocation is padded, and there may be no GPU to make one.
