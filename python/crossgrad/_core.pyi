@@ -400,6 +400,9 @@ class Op:
 
         `active` adds to the tracked inputs. `collect` is passed to `Target.linearize`.
         """
+    @property
+    def may_fuse(self) -> bool:
+        """Whether `fuse` is worth asking."""
     def fuse(self, arrays: Sequence[Array]) -> list[Array] | None:
         """The call's results, if `route="auto"` fuses it.
 

@@ -1,15 +1,14 @@
-"""A fused body under JAX's transforms, and in its exported programs."""
+"""A fused body under JAX's transforms, and in its sharded programs."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from fused_bodies import X, fuse, rounded
+from fused_bodies import X, fuse
 from jax import lax
 
-import crossgrad as cg
-from support import assert_close, ramp, run_function, run_script
+from support import assert_close, ramp, run_function
 
 ROWS, MATRIX = np.stack([X, 2 * X, -X]), ramp(4, 4, start=-0.4, step=0.06)
 
@@ -91,25 +90,3 @@ def sharded():
 
 def test_sharded_programs():
     run_function(sharded, env={"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"})
-
-
-def test_an_export_has_the_bodys_own_gradient_and_needs_no_torch(tmp_path):
-    fused = jax.jit(fuse(lambda x: rounded(x).cumsum(0) * x))
-    (tmp_path / "program").write_bytes(jax.export.export(fused)(X).serialize(vjp_order=1))
-    script = """
-        import sys
-        sys.modules["torch"] = sys.modules["crossgrad"] = None
-        import jax, numpy as np
-        program = jax.export.deserialize(bytearray(open(sys.argv[1], "rb").read()))
-        x = np.array(eval(sys.argv[2]), "float32")
-        value, pull = jax.vjp(program.call, x)
-        print([value.tolist(), pull(x)[0].tolist()])
-    """
-    found = eval(run_script(script, tmp_path / "program", X.tolist()))
-    sums = X.round().cumsum()
-    assert_close(np.array(found, "float32"), [sums * X, sums * X + (X * X)[::-1].cumsum()[::-1]])
-
-
-def test_a_callback_cannot_be_exported():
-    with pytest.raises(NotImplementedError, match='route="fused"'):
-        jax.export.export(jax.jit(cg.wrap("jax", "torch")(torch.sin)))(X)

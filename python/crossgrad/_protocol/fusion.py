@@ -101,6 +101,9 @@ class Tracer(Protocol):
     settings: tuple[Any, ...]
     """The framework's global settings that a program depends on, as the call found them."""
 
+    assumes_long_axes: bool = False
+    """Whether a trace takes an open length for at least 2. Its steps then show every `Size`."""
+
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
         """What `recipe` makes of `function`, by the framework's own autodiff."""
 

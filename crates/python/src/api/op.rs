@@ -79,6 +79,11 @@ impl Op {
         helper!(py, "_runtime.inference", "trial")?.call1((Call::trial(self.call.bind(py))?,))
     }
 
+    #[getter]
+    fn may_fuse(&self) -> bool {
+        self.call.get().function().route.may_fuse()
+    }
+
     fn fuse<'py>(
         &self,
         py: Python<'py>,

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from ..._core import Spec, convert
+from ..._core import convert
 from ..._protocol import Array, FlatFunction
 from ..._protocol.fusion import FusionError, Program, Step, Value
 from ..._runtime import registry
-from ..._runtime.fusion import blame, programs
+from ..._runtime.fusion import blame, programs, sizes
 from . import (  # noqa: F401
     indexing,
     linear_algebra,
@@ -26,7 +26,7 @@ from . import (  # noqa: F401
     shapes,
     windows,
 )
-from .table import AMBIGUOUS, RULES, Out, Rule, cast
+from .table import AMBIGUOUS, LIMITS, RULES, Out, Rule, cast
 
 _USERS_RULES: dict[str, Rule] = {}
 # The step's results already say all this.
@@ -43,7 +43,8 @@ def register(operator: object, rule: Callable[..., Any]) -> None:
 
 def lower(program: Program, tracer: Any, seed: int | None) -> FlatFunction:
     def function(*arrays: Array) -> list[Array]:
-        run = _Run(tracer, None if seed is None else arrays[seed])
+        known = sizes.bound([value.spec for value in program.inputs], [x.shape for x in arrays])
+        run = _Run(tracer, None if seed is None else arrays[seed], known)
         return run.guarded(run.evaluate(program, arrays))
 
     return function
@@ -63,7 +64,7 @@ def refuse_overflow(program: Program, setting: str) -> None:
 def run_steps(steps: Sequence[tuple[Step, list[Array]]], tracer: Any) -> list[list[Array | None]]:
     def each(operands: list[list[Array]]) -> list[list[Array | None]]:
         return [
-            _Run(tracer, None).apply(step, arrays)
+            _Run(tracer, None, {}).apply(step, arrays)
             if str(step.operator.overloadpacket) not in AMBIGUOUS
             else [None] * len(programs.found_in(step.results))
             for (step, _), arrays in zip(steps, operands)
@@ -79,8 +80,8 @@ def run_steps(steps: Sequence[tuple[Step, list[Array]]], tracer: Any) -> list[li
 
 
 class _Run:
-    def __init__(self, tracer: Any, seed: Array | None) -> None:
-        self._tracer, self._seed = tracer, seed
+    def __init__(self, tracer: Any, seed: Array | None, lengths: dict[str, Any]) -> None:
+        self._tracer, self._seed, self._lengths = tracer, seed, lengths
         self._conditions: list[Array] = []
         self._outer: list[Step] = []
         """The steps that are being decomposed, outermost first."""
@@ -100,10 +101,17 @@ class _Run:
     def apply(self, step: Step, arrays: list[Array]) -> list[Array]:
         if not self._outer:
             self._keys = itertools.count()
-        values = programs.found_in(step.results)
+        placed = sizes.step_at(step, self._lengths, **LIMITS) if self._lengths else step
+        values = programs.found_in(placed.results)
         if values and all(0 in value.spec.shape for value in values):
             return [jnp.zeros(value.spec.shape, value.spec.dtype) for value in values]
-        results = self._by_rule(step, arrays)
+        try:
+            results = self._by_rule(placed, arrays)
+        except Exception as error:
+            if not self._lengths or isinstance(error, FusionError):
+                raise
+            cause = f"the rule for {step.operator} needs a length that is open"
+            raise self._refusal(step, cause, "trace it for each length that you need") from error
         if results is NotImplemented:
             flat = self._expanded(step, arrays)
         else:
@@ -149,7 +157,7 @@ class _Run:
 
     def _call(self, step: Step, function: Callable[..., Any], *args: Any) -> Array:
         def described(array: Array) -> Value:
-            return self._tracer.value(Spec(array.shape, array.dtype))
+            return self._tracer.value(sizes.spec_of(array.shape, array.dtype))
 
         inner = Step(
             step.operator,

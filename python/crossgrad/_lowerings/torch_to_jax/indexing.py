@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from ..._protocol import Array
 from .table import Out, axis_of, cast, rule
@@ -15,9 +16,9 @@ _REDUCERS |= {"amax": "max", "amin": "min"}
 
 
 def _checked(out: Out, index: Array, size: int, may_be_negative: bool = False) -> Array:
-    index = index.astype(jnp.int64)
-    out.require((index >= (-size if may_be_negative else 0)) & (index < size))
-    return index.astype(jnp.int32) if size < 2**31 else index
+    index, end = index.astype(jnp.int64), cast(size, jnp.int64)
+    out.require((index >= (-end if may_be_negative else 0)) & (index < end))
+    return index.astype(jnp.int32) if isinstance(size, int) and size < 2**31 else index
 
 
 def _is_mask(index: Array | None) -> bool:
@@ -37,7 +38,7 @@ def _along(out: Out, x: Array, dim: int, index: Array) -> tuple[Any, ...]:
 
 def _each(out: Out, x: Array, dim: int, index: Array) -> tuple[Any, ...]:
     """Element `i` of `index` stands for element `i` of `x`, but for its coordinate along `dim`."""
-    place = list(jnp.indices(index.shape, jnp.int32, sparse=True))
+    place = [lax.broadcasted_iota(jnp.int32, index.shape, axis) for axis in range(index.ndim)]
     place[dim] = _checked(out, index, x.shape[dim])
     return tuple(place)
 

@@ -77,9 +77,10 @@ def _variance_and_mean(
 ) -> tuple[Array, Array]:
     x, axes = cast(x, working(x.dtype)), axes_of(x, dim)
     mean = x.mean(axes, keepdims=True)
-    count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     squares = jnp.real((x - mean) * jnp.conj(x - mean))
-    return (squares.sum(axes) / max(count, 0)).reshape(out.shape), mean.reshape(out.shape)
+    count = cast(math.prod(x.shape[axis] for axis in axes), squares.dtype)
+    variance = squares.sum(axes) / jnp.maximum(count - (1 if correction is None else correction), 0)
+    return variance.reshape(out.shape), mean.reshape(out.shape)
 
 
 @rule("var", "prims.var")

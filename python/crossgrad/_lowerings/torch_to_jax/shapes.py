@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -96,12 +97,18 @@ def _unbind(_: Out, x: Array, dim: int = 0) -> Sequence[Array]:
     return jnp.unstack(x, axis=dim)
 
 
+def _first(start: Any, length: Any) -> Any:
+    """Where a slice that is not empty begins."""
+    return jax.core.max_dim(start + length, 0) if start is not None and start < 0 else start or 0
+
+
 @rule("slice")
 def _slice(
-    _: Out, x: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    out: Out, x: Array, dim: int = 0, start: int | None = None, _: Any = None, step: int = 1
 ) -> Array:
-    start, end, step = slice(start, end, step).indices(x.shape[dim])
-    return lax.slice_in_dim(x, start, max(start, end), step, axis_of(x, dim))
+    start = _first(start, x.shape[dim])
+    end = start + (out.shape[dim] - 1) * step + 1
+    return lax.slice_in_dim(x, start, end, step, axis_of(x, dim))
 
 
 @rule("select")
@@ -122,13 +129,13 @@ def _padded(x: Array, shape: Sequence[int], dim: int, start: int, step: int) -> 
 def _slice_backward(
     out: Out, grad: Array, _: Any, dim: int, start: int, end: int, step: int
 ) -> Array:
-    return _padded(grad, out.shape, dim, slice(start, end).indices(out.shape[dim])[0], step)
+    return _padded(grad, out.shape, dim, _first(start, out.shape[dim]), step)
 
 
 @rule("select_backward")
 def _select_backward(out: Out, grad: Array, _: Any, dim: int, index: int) -> Array:
     dim %= len(out.shape)
-    return _padded(jnp.expand_dims(grad, dim), out.shape, dim, index % out.shape[dim], 1)
+    return _padded(jnp.expand_dims(grad, dim), out.shape, dim, _first(index, out.shape[dim]), 1)
 
 
 @rule("slice_scatter")
@@ -141,9 +148,11 @@ def _slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Array:
-    place = (slice(None),) * axis_of(x, dim) + (
-        slice(*slice(start, end, step).indices(x.shape[dim])),
-    )
+    if not part.size:
+        return x
+    start = _first(start, x.shape[dim])
+    span = slice(start, start + (part.shape[dim] - 1) * step + 1, step)
+    place = (slice(None),) * axis_of(x, dim) + (span,)
     return x.at[place].set(cast(part, out.dtype))
 
 
@@ -250,8 +259,7 @@ def _full(out: Out, *args: Any) -> Array:
 def _arange(out: Out, *bounds: Any) -> Array:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     is_whole = jnp.issubdtype(out.dtype, jnp.integer)
-    if is_whole:
-        start, step = int(start), int(step)
+    start, step = (cast(x, jnp.int64 if is_whole else jnp.float64) for x in (start, step))
     return start + step * lax.iota(jnp.int64 if is_whole else jnp.float64, out.shape[0])
 
 

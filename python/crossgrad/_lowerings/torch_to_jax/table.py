@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
@@ -28,6 +29,9 @@ RULES: dict[str, Rule] = {}
 
 AMBIGUOUS: set[str] = set()
 """The operators with several right results, such as eigenvectors of either sign."""
+
+LIMITS = {"max": jax.core.max_dim, "min": jax.core.min_dim}
+"""For lengths that may be open."""
 
 
 def rule(*names: str) -> Callable[[R], R]:

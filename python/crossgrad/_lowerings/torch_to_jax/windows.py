@@ -111,7 +111,7 @@ def _scattered(values: Array, index: Array, shape: Sequence[int], rank: int, how
     """`index` counts through the last `rank` axes of `shape`."""
     rows = math.prod(shape[:-rank])
     zeros = jnp.zeros((rows, math.prod(shape[-rank:])), values.dtype)
-    target = zeros.at[np.arange(rows)[:, None], index.reshape(rows, -1)]
+    target = zeros.at[jnp.arange(rows)[:, None], index.reshape(rows, -1)]
     return getattr(target, how)(values.reshape(rows, -1)).reshape(shape)
 
 

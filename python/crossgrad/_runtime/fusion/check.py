@@ -7,6 +7,7 @@ the two ends alone would miss a small fault, and blame rounding in a body that m
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 
@@ -15,9 +16,9 @@ import numpy as np
 from ... import _core
 from ..._core import Recipe, Spec
 from ..._protocol import Array, FlatFunction
-from ..._protocol.fusion import FusionError, Program
+from ..._protocol.fusion import FusionError, Program, Step
 from ..second_runs import Sandbox
-from . import blame, rules, samples, sizes
+from . import blame, programs, rules, samples, sizes
 from .request import Leg, Request
 
 _CANCELLED = 1e-5
@@ -59,9 +60,7 @@ def body(
     """Checks the first leg, whose program is what `recipe` makes of `function`."""
     for inputs, found in _runs(request.body.name, request.legs[0], program, known):
         expected = samples.on_host(_called_back(request, function, recipe, inputs))
-        # A gradient that cancels is all rounding, which only the others can measure.
-        scale = max(map(samples.largest, expected), default=0) * bool(recipe.derivatives)
-        if not all(samples.agree(*pair, _CANCELLED * scale) for pair in zip(found, expected)):
+        if not _are_alike(found, expected, recipe):
             kind = "derivative" if recipe.derivatives else "result"
             cause = (
                 f"its trace gives another {kind} than a real run, though each operator is right. "
@@ -71,6 +70,46 @@ def body(
             raise blame.refusal(cause, "")
         if samples.are_finite(expected):
             return
+
+
+def single_rows(
+    request: Request,
+    function: FlatFunction,
+    recipe: Recipe,
+    program: Program,
+    known: dict[int, Array],
+) -> None:
+    """Checks a program with open lengths where they are 1, if the body accepts that."""
+    program = sizes.program_at(program, 1)
+    inputs = next(samples.inputs(request.legs[0], [x.spec for x in program.inputs], known))
+    try:
+        expected = samples.on_host(_called_back(request, function, recipe, inputs))
+    except Exception:
+        return
+    shapes = _Shapes()
+    with contextlib.suppress(Exception), Sandbox(), request.tracer.for_real():
+        found = samples.on_host(request.tracer.run(program, inputs, shapes))
+        if shapes.are_as_traced and _are_alike(found, expected, recipe):
+            return
+    cause = "it treats an axis of length 1 apart, as squeeze() does, and that length is open"
+    raise blame.refusal(cause, "", "name the axes to squeeze")
+
+
+class _Shapes(rules.Blind):
+    are_as_traced = True
+
+    def wants(self, step: Step) -> bool:
+        return True
+
+    def see(self, step: Step, operands: list[Array], results: list[Array]) -> None:
+        pairs = zip(programs.found_in(step.results), results)
+        self.are_as_traced &= all(y is None or x.spec.shape == y.shape for x, y in pairs)
+
+
+def _are_alike(found: list[Array], expected: list[Array], recipe: Recipe) -> bool:
+    # A gradient that cancels is all rounding, which only the others can measure.
+    scale = max(map(samples.largest, expected), default=0) * bool(recipe.derivatives)
+    return all(samples.agree(*pair, _CANCELLED * scale) for pair in zip(found, expected))
 
 
 def translation(name: str, leg: Leg, program: Program) -> None:
@@ -84,7 +123,7 @@ def _runs(
     name: str, leg: Leg, program: Program, known: dict[int, Array]
 ) -> Iterator[tuple[list[Array], list[Array]]]:
     """The inputs and the results of each real run, whose rules have been compared."""
-    has_run = False
+    has_run, refusal = False, None
     for inputs in samples.inputs(leg, [value.spec for value in program.inputs], known):
         comparison = rules.Comparison(leg)
         try:
@@ -92,15 +131,16 @@ def _runs(
                 found = leg.tracer.run(program, inputs, comparison)
         except FusionError:
             raise
-        except Exception:  # An operator refuses this data.
+        except Exception as error:
+            refusal = f"{type(error).__name__}: {error}"
             continue
         has_run = True
         comparison.finish()
         yield inputs, samples.on_host(found)
     if not has_run:
         warnings.warn(
-            f"{name}: the fused body could not be checked, since it refuses made-up data. To "
-            "silence this, call crossgrad.set_fusion_check(False).",
+            f"{name}: the fused body could not be checked, since it refuses made-up data "
+            f"({refusal}). To silence this, call crossgrad.set_fusion_check(False).",
             stacklevel=2,
         )
 

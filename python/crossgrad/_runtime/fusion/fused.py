@@ -89,7 +89,10 @@ class Fusion:
         inputs = self.specs(recipe)[0]
         fixed = sizes.sampled(inputs)
         if check.is_on:
-            if fixed != inputs:
+            if fixed != inputs and self.tracer.assumes_long_axes:
+                check.single_rows(self.request, self._run, recipe, program, self._known)
+                program = sizes.program_at(program, sizes.SAMPLE)
+            elif fixed != inputs:
                 program = self.tracer.purified(self._trace_anew(recipe, fixed))
             check.body(self.request, self._run, recipe, program, self._known)
         for leg in others:

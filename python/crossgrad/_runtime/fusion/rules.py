@@ -50,7 +50,7 @@ class Comparison:
     def see(self, step: Step, operands: list[Array], results: list[Array]) -> None:
         operands, results = samples.on_host(operands), samples.on_host(results)
         self._pending.append((step, operands, results))
-        self._bytes += sum(array.nbytes for array in operands + results)
+        self._bytes += sum(array.nbytes for array in operands + results if array is not None)
         if self._bytes > _BYTES_AT_ONCE:
             self.finish()
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..._core import Spec
-from ..._protocol.fusion import AnySpec, OpenSpec, Size
+from ..._protocol.fusion import AnySpec, OpenSpec, Program, Size, Step, Value
 from ..sizes.expression import Expression
 from . import blame
+from .programs import mapped
 
 SAMPLE = 3
 """The length at which such a program is checked."""
@@ -17,10 +21,17 @@ SAMPLE = 3
 _NAME = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 
 
-def spec_of(shape: Iterable[Any], dtype: object) -> AnySpec:
+def size_of(length: Any) -> int | Size:
     """A framework's symbol for a length must print as its arithmetic."""
-    lengths = tuple(n if isinstance(n, int) else Size(str(n).replace("^", "**")) for n in shape)
-    return _either(lengths, Spec((), dtype).dtype)
+    return (
+        int(length)
+        if isinstance(length, numbers.Integral)
+        else Size(str(length).replace("^", "**"))
+    )
+
+
+def spec_of(shape: Iterable[Any], dtype: object) -> AnySpec:
+    return _either(tuple(map(size_of, shape)), Spec((), dtype).dtype)
 
 
 def _either(shape: tuple[Any, ...], dtype: str) -> AnySpec:
@@ -53,6 +64,40 @@ def resolved(spec: AnySpec, known: Mapping[str, Any], **functions: Callable[...,
     return _either(tuple(value_of(n, known, **functions) for n in spec.shape), spec.dtype)
 
 
-def sampled(specs: Sequence[AnySpec], length: int = SAMPLE) -> list[Any]:
-    known = dict.fromkeys(names(specs), length)
+def sampled(specs: Sequence[AnySpec]) -> list[Any]:
+    known = dict.fromkeys(names(specs), SAMPLE)
     return [resolved(spec, known) for spec in specs]
+
+
+def value_at(value: Value, known: Mapping[str, Any], **functions: Callable[..., Any]) -> Value:
+    layout = value.layout
+    if isinstance(layout, tuple):
+        layout = type(layout)(*mapped(layout, Size, lambda n: value_of(n, known, **functions)))
+    return Value(resolved(value.spec, known, **functions), layout)
+
+
+def step_at(
+    step: Step,
+    known: Mapping[str, Any],
+    replace: Callable[[Value], Value] | None = None,
+    **functions: Callable[..., Any],
+) -> Step:
+    def convert(part: Value | Size) -> Any:
+        if isinstance(part, Size):
+            return value_of(part, known, **functions)
+        return replace(part) if replace else value_at(part, known, **functions)
+
+    args, kwargs, results = mapped((step.args, step.kwargs, step.results), Value | Size, convert)
+    return dataclasses.replace(step, args=args, kwargs=kwargs, results=results)
+
+
+def program_at(program: Program, length: int) -> Program:
+    """For a program whose operators hold no lengths themselves."""
+    known = dict.fromkeys(names([value.spec for value in program.inputs]), length)
+    replace = functools.cache(lambda value: value_at(value, known))
+    return Program(
+        list(map(replace, program.inputs)),
+        {replace(value): array for value, array in program.constants.items()},
+        [step_at(step, known, replace) for step in program.steps],
+        list(map(replace, program.outputs)),
+    )

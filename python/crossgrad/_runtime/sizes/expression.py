@@ -16,6 +16,7 @@ _OPERATIONS: dict[object, Callable[..., Any]] = {
     ast.Mod: operator.mod,
     ast.Pow: operator.pow,
     "floordiv": operator.floordiv,
+    "truediv": operator.truediv,
     "mod": operator.mod,
     "min": min,
     "max": max,
@@ -36,7 +37,7 @@ class Expression:
 
         def value(node: ast.expr) -> Any:
             match node:
-                case ast.Constant(int(number)):
+                case ast.Constant(int(number) | float(number)):
                     return number
                 case ast.Name(name):
                     return sizes[name]

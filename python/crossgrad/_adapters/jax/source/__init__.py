@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching
 from ...._core import KEY, Node, Op, Site
 from ...._protocol import Array, Mask, Source
 from ...._protocol.fusion import Inliner
+from ...._runtime import frames
 from ...._runtime.derivatives import derive
 from .. import private
 from ..arrays import adjoint, is_inexact
@@ -32,6 +33,8 @@ class JaxSource(Source):
                 arrays[index] = staging.from_numpy(op, index, array)
         if private.is_untraced is not None and private.is_untraced():
             return op.run(arrays)[0]
+        if op.may_fuse and frames.is_tracing() and (inlined := op.fuse(arrays)) is not None:
+            return inlined
         results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, role=PLAIN)
         return results
 

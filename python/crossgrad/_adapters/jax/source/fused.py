@@ -95,7 +95,12 @@ def _lower(ctx: Any, *operands: Any, op: Fused, maps: Maps) -> Any:
         function = jax.vmap(function, tuple(0 if flag else None for flag in mapped))
     # Inside, the program has the target's own 64-bit types.
     with jax.enable_x64(True):
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+        if not any(jax.export.is_symbolic_dim(n) for aval in ctx.avals_in for n in aval.shape):
+            return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+        # The open lengths have 64 bits too, so only a module of its own can take the caller's.
+        export = jax.export.export(jax.jit(function), platforms=ctx.module_context.platforms)
+        exported = export(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ctx.avals_in))
+    return mlir.lower_fun(exported.call, multiple_results=True)(ctx, *operands)
 
 
 def _narrowed(result: Array, dtype: Any) -> Array:

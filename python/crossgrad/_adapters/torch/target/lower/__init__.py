@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ import torch.nn.attention
 
 from ....._core import Recipe
 from ....._protocol import Array, FlatFunction
-from ....._protocol.fusion import AnySpec, Program, Step, Tracer, Value, Witness
+from ....._protocol.fusion import AnySpec, Program, Size, Step, Tracer, Value, Witness
 from ....._runtime.fusion import blame, programs
 from ....._runtime.probes import refusal
 from ... import private
@@ -28,6 +26,8 @@ _MAX_EXPANSIONS = 4096
 
 
 class TorchTracer(Tracer):
+    assumes_long_axes = True
+
     def __init__(self, device: int | None) -> None:
         if None in (private.dispatch_mode, private.fake_mode, private.patch_config):
             raise refusal('crossgrad: route="fused"', "TorchDispatchMode", "FakeTensorMode")
@@ -39,17 +39,16 @@ class TorchTracer(Tracer):
         self._versions: dict[int, tuple[Array, object]] = {}
 
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
-        recorder = Recorder(self._note_captured)
-        inputs = [recorder.input(self.value(spec)) for spec in specs]
+        recorder = Recorder(list(map(self.value, specs)), self._note_captured)
         with _portable_kernels(), recording(), recorder.recording(), Guards(recorder):
-            outputs = derived(function, recipe)(*inputs)
+            outputs = derived(function, recipe)(*recorder.inputs)
             recorder.finish(outputs)
         return recorder.program
 
     def purified(self, program: Program) -> Program:
         if not any(step.operator._schema.is_mutable for step in program.steps):
             return programs.pruned(program)
-        recorder = Recorder()
+        recorder = Recorder(program.inputs)
 
         def replay(inputs: list[Array], constants: list[Array]) -> list[Array]:
             wrapped = dict(zip(program.constants, constants))
@@ -59,15 +58,16 @@ class TorchTracer(Tracer):
         def apply(step: Step, arrays: list[Array]) -> list[Array]:
             recorder.line = step.line
             try:
-                return _apply(step, arrays)
+                return _apply(step, arrays, recorder.in_torch)
             except (RuntimeError, NotImplementedError) as error:
                 recorder.refuse(
                     f"{step.operator} has no form that leaves its operands alone ({error})"
                 )
 
-        inputs = [recorder.input(value) for value in program.inputs]
-        with torch.no_grad(), _uncast(), recorder.recording():
-            outputs = torch.func.functionalize(replay)(inputs, list(program.constants.values()))
+        with torch.no_grad(), _uncast(), _portable_kernels(), recorder.recording():
+            outputs = torch.func.functionalize(replay)(
+                recorder.inputs, [*program.constants.values()]
+            )
             recorder.finish(outputs)
         return programs.pruned(recorder.program)
 
@@ -82,11 +82,11 @@ class TorchTracer(Tracer):
     def _expand(self, step: Step, function: Callable[..., Any] | None) -> Program | None:
         if function is None:
             return None
-        recorder = Recorder()
+        is_open = bool(programs.found_in((step.args, step.kwargs), Size))
+        recorder = Recorder(programs.operands(step), is_open=is_open)
         recorder.line = step.line
-        inputs = [recorder.input(value) for value in programs.operands(step)]
-        args, kwargs = programs.with_operands(step, inputs)
-        with torch.no_grad(), _uncast(), recorder.recording():
+        args, kwargs = recorder.in_torch(programs.with_operands(step, recorder.inputs))
+        with torch.no_grad(), _uncast(), _portable_kernels(), recorder.recording():
             results = function(*args, **kwargs)
             if results is NotImplemented:
                 return None
@@ -112,9 +112,12 @@ class TorchTracer(Tracer):
         return array.to(self._place)
 
     def value(self, spec: AnySpec) -> Value:
-        sizes = (max(size, 1) for size in reversed(spec.shape[1:]))
-        strides = list(itertools.accumulate(sizes, operator.mul, initial=1))[: len(spec.shape)]
-        return Value(spec, Layout(tuple(reversed(strides)), 0, self._place))
+        strides: list[Any] = [1]
+        for length in reversed(spec.shape[1:]):
+            is_open = isinstance(length, Size) or isinstance(strides[-1], Size)
+            product = Size(f"({length}) * ({strides[-1]})") if is_open else None
+            strides.append(product or max(length, 1) * strides[-1])
+        return Value(spec, Layout(tuple(reversed(strides[: len(spec.shape)])), 0, self._place))
 
     def _note_captured(self, tensor: Array) -> None:
         version = None if tensor.is_inference() else tensor._version
@@ -123,8 +126,10 @@ class TorchTracer(Tracer):
             raise blame.refusal(cause, blame.current_line(), "pass the tensor as an argument")
 
 
-def _apply(step: Step, arrays: list[Array]) -> list[Array]:
-    args, kwargs = programs.with_operands(step, arrays)
+def _apply(
+    step: Step, arrays: list[Array], in_torch: Callable[[Any], Any] = lambda nest: nest
+) -> list[Array]:
+    args, kwargs = in_torch(programs.with_operands(step, arrays))
     return [array for _, array in programs.paired(step.results, step.operator(*args, **kwargs))]
 
 
@@ -151,6 +156,7 @@ def _portable_kernels() -> Iterator[None]:
     with (
         attention.sdpa_kernel(attention.SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False, **unchanged),
+        torch.backends.nnpack.flags(enabled=False),
         torch.backends.cudnn.flags(enabled=False, **unchanged),
         # The dispatch mode is the tracing thread's, and so the backward pass must be too.
         torch.autograd.set_multithreading_enabled(False),

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ....._core import Spec
 from ....._protocol import Array
-from ....._protocol.fusion import FusionError, Program, Step, Value
-from ....._runtime.fusion import blame
+from ....._protocol.fusion import FusionError, Program, Size, Step, Value
+from ....._runtime.fusion import blame, sizes
 from ....._runtime.fusion.programs import found_in, mapped
 from ... import private
 from .. import inference, journal
+from .symbols import NUMBERS, Symbols
 
 aten = torch.ops.aten
 _Mode: Any = private.dispatch_mode or object
@@ -33,20 +33,28 @@ _USE_MASKS = "compute both cases and choose with torch.where"
 
 
 class Layout(NamedTuple):
-    strides: tuple[int, ...]
-    offset: int
+    strides: tuple[Any, ...]
+    offset: Any
     device: Any
 
 
 class Recorder(_Mode):
     supports_higher_order_operators = True
 
-    def __init__(self, note_captured: Callable[[Array], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        note_captured: Callable[[Array], None] = lambda _: None,
+        is_open: bool = False,
+    ) -> None:
         super().__init__()
+        is_open |= any(found_in((x.spec.shape, x.layout), Size) for x in inputs)
+        self._symbols = Symbols() if is_open else None
+        environment = None if self._symbols is None else self._symbols.environment
         self.program = Program([], {}, [], [])
         self.line: str | None = None
         """Stands in for the line that is running, while an earlier trace is replayed."""
-        self._note_captured, self._fakes = note_captured, inference.fake_mode()
+        self._note_captured, self._fakes = note_captured, inference.fake_mode(environment)
         self._values: dict[int, tuple[Array, Value]] = {}
         self._captured: set[int] = set()
         self._overwritten: set[int] = set()
@@ -54,21 +62,36 @@ class Recorder(_Mode):
         self._lines: dict[int, str] = {}
         self._refusal: FusionError | None = None
         self._draws = 0
+        self.inputs = list(map(self._input, inputs))
 
-    def input(self, value: Value) -> Array:
-        shape, dtype, layout = value.spec.shape, getattr(torch, value.spec.dtype), value.layout
-        last = layout.offset + sum((n - 1) * step for n, step in zip(shape, layout.strides))
+    def _input(self, value: Value) -> Array:
+        dtype, device = getattr(torch, value.spec.dtype), value.layout.device
+        shape, strides, offset = self.in_torch((value.spec.shape, *value.layout[:2]))
+        end = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides))
         with self._fakes:
-            whole = torch.empty(max(last + 1, layout.offset), dtype=dtype, device=layout.device)
-            tensor = whole.as_strided(shape, layout.strides, layout.offset).detach()
+            whole = torch.empty(torch.sym_max(end, offset), dtype=dtype, device=device)
+            tensor = whole.as_strided(shape, strides, offset).detach()
         self.program.inputs.append(self._new(tensor))
         return tensor
+
+    def in_torch(self, nest: Any) -> Any:
+        """With torch's symbols for the open lengths."""
+        return nest if self._symbols is None else self._symbols.in_torch(nest)
+
+    def _with_sizes(self, nest: Any) -> Any:
+        if self._symbols is None:
+            return nest
+        if (assumption := self._symbols.assumption()) is not None:
+            self.refuse(*assumption)
+        return self._symbols.described(nest)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """A refusal stands, even if the body has caught it."""
+        # Many of torch's own kernels would fix each length at the one that stands in for it.
+        kernels = contextlib.nullcontext if self._symbols is None else private.symbolic_kernels
         try:
-            with self, inference.quietly():
+            with self, kernels(), inference.quietly():
                 yield
         except Exception:
             if self._refusal is None:
@@ -77,7 +100,7 @@ class Recorder(_Mode):
             raise self._refusal
 
     def finish(self, outputs: Sequence[Array]) -> Program:
-        self.program.outputs = [self._value(output) for output in outputs]
+        self.program.outputs = self._with_sizes([self._value(output) for output in outputs])
         return self.program
 
     def refuse(self, cause: str, remedy: str | None = None) -> NoReturn:
@@ -98,7 +121,7 @@ class Recorder(_Mode):
             return self._literal(args[0])
         func, args = self._declared(func, args)
         given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
-        operands = mapped((args, kwargs), torch.Tensor, self._value)
+        operands = self._with_sizes(mapped((args, kwargs), torch.Tensor, self._value))
         written = [
             tensor
             for argument in func._schema.arguments
@@ -109,7 +132,8 @@ class Recorder(_Mode):
             remedy = "use crossgrad.wrap_module, which passes a model's buffers in and out"
             self.refuse(f"{func} writes to a tensor that the body closes over", remedy)
         draws = journal.draws(func, given)
-        if draws or any(map(self.is_unknown, found_in((args, kwargs), torch.Tensor))):
+        is_open = self._symbols is not None and found_in((args, kwargs), NUMBERS)
+        if draws or is_open or any(map(self.is_unknown, found_in((args, kwargs), torch.Tensor))):
             results = self._without_data(func, args, kwargs, written)
         else:
             results = func(*args, **kwargs)
@@ -164,7 +188,7 @@ class Recorder(_Mode):
 
     def _literal(self, tensor: Array) -> Array:
         """A tensor that the body has just made from Python's data, and may go on to change."""
-        constant = _described(tensor)
+        constant = self._described(tensor)
         self.program.constants[constant] = tensor.detach().clone()
         self.program.steps.append(Step(aten.clone.default, (constant,), {}, self._new(tensor), ""))
         return tensor
@@ -172,7 +196,7 @@ class Recorder(_Mode):
     def _new(self, tensor: Array) -> Value:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             self.refuse("it uses a tensor that is not dense", "call to_dense() outside the body")
-        self._values[id(tensor)] = tensor, (value := _described(tensor))
+        self._values[id(tensor)] = tensor, (value := self._described(tensor))
         return value
 
     def _value(self, tensor: Array) -> Value:
@@ -201,10 +225,10 @@ class Recorder(_Mode):
         self._lines.setdefault(private.next_node() - 1, line)
         return line
 
-
-def _described(tensor: Array) -> Value:
-    layout = Layout(tensor.stride(), tensor.storage_offset(), tensor.device)
-    return Value(Spec(tensor.shape, tensor.dtype), layout)
+    def _described(self, tensor: Array) -> Value:
+        lengths = tensor.shape, tensor.stride(), tensor.storage_offset()
+        shape, strides, offset = self._with_sizes(lengths)
+        return Value(sizes.spec_of(shape, tensor.dtype), Layout(strides, offset, tensor.device))
 
 
 def _storage(tensor: Array) -> int:
