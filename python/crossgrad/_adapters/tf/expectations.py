@@ -82,6 +82,14 @@ def calls_modules(call: Callable[..., Any]) -> bool:
     return bool(inspect.signature(call).bind([], **dict.fromkeys(options)))
 
 
+def sees_saving(is_saving: Callable[[], bool]) -> bool:
+    """A real save would start TF."""
+    save = importlib.import_module("tensorflow.python.saved_model.save")
+    with save.save_context.save_context(None):
+        inside = is_saving()
+    return inside and not is_saving() and "save_context" in save._build_meta_graph.__code__.co_names
+
+
 def prunes(prunable: type) -> bool:
     with tf.Graph().as_default():
         operation = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[]).op

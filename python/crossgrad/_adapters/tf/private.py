@@ -80,6 +80,9 @@ __getattr__ = on_first_use(
 )
 
 call_module = probe("tensorflow.compiler.tf2xla.python.xla", "call_module", expect.calls_modules)
+is_saving = probe(
+    "tensorflow.python.saved_model", "save_context.in_save_context", expect.sees_saving
+)
 XLA_FFI_API = ("libtensorflow_cc.so.2", "_ZN3xla3ffi12GetXlaFfiApiEv")
 """The library and the symbol of `xla::ffi::GetXlaFfiApi()`."""
 

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from ...._core import describe
 from ...._protocol import Array, Mask, Source
+from ...._protocol.fusion import Inliner
 from .. import private
-from ..arrays import EagerTensor, as_tensor, check_dtype, load
+from ..arrays import as_tensor, load
 from ..tapes import isolated
-from . import checkpointing, graph
+from . import checkpointing, fused, graph
 from .callback import called_from_graph
 from .derivatives import Applied, Residuals
 from .recording import watched
+from .results import tensors_of
 
 if TYPE_CHECKING:
     from ...._core import Node, Op
@@ -30,14 +31,11 @@ class TensorFlowSource(Source):
 
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         if not tf.executing_eagerly():
-            return graph.call(op, [_tensor(op, n, array) for n, array in enumerate(arrays)])
+            return graph.call(op, tensors_of(op, arrays))
         may_be_recomputed = checkpointing.may_be_active()
         if _nothing_records() and not may_be_recomputed:
             return op.run(arrays)[0]
-        inputs = [
-            array if type(array) is EagerTensor else _tensor(op, n, array)
-            for n, array in enumerate(arrays)
-        ]
+        inputs = tensors_of(op, arrays)
         tracked = watched(inputs)
         run = checkpointing.run if may_be_recomputed else type(op).run
         outputs, node = run(op, inputs, tracked)
@@ -63,17 +61,8 @@ class TensorFlowSource(Source):
     def callback(self) -> contextlib.AbstractContextManager[object]:
         return called_from_graph()
 
-
-def _tensor(op: Op, index: int, array: Array) -> Array:
-    try:
-        if type(array).__module__.startswith("numpy"):
-            # This refuses a masked array, whose mask TF would drop.
-            describe(array)
-        tensor = as_tensor(array)
-        check_dtype(tensor)
-    except TypeError as error:
-        raise TypeError(f"{op.name}: {op.paths()[index]} cannot cross: {error}") from None
-    return tensor
+    def _inliner(self) -> Inliner:
+        return fused
 
 
 class _NodeResiduals(Residuals):

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ...._protocol import Array
 from .. import private
-from . import graph
+from . import fused, graph
 from .results import Result
 
 
@@ -20,6 +20,8 @@ def register() -> None:
 
 
 def _convert(batch: Any) -> list[Any]:
+    if (node := fused.Node.find(batch.op)) is not None:
+        return _convert_fused(batch, node)
     emitted = graph.Emitted.find(batch.op)
     if emitted is None:
         raise private.not_vectorized("there is no registered converter for this op.")
@@ -56,6 +58,13 @@ def _convert(batch: Any) -> list[Any]:
         private.vectorized(_move(output, axis or 0, 0), axis is not None)
         for output, axis in zip(outputs, axes)
     ] + keys
+
+
+def _convert_fused(batch: Any, node: fused.Node) -> list[Any]:
+    mapped = tuple(operand.is_stacked for operand in batch.inputs)
+    maps = (mapped, *node.maps) if any(mapped) else node.maps
+    outputs = fused.bind(node.op, [operand.t for operand in batch.inputs], maps)
+    return [private.vectorized(output, any(mapped)) for output in outputs]
 
 
 def _residuals(batch: Any, emitted: graph.Emitted) -> graph.KeyedResiduals:

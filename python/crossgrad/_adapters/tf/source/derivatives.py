@@ -23,17 +23,11 @@ class Residuals:
         raise NotImplementedError
 
 
-class Applied:
+class Recorded:
     """An operation on given `inputs`. Its `differentiable` results depend on the `tracked` ones."""
 
-    outputs: Sequence[Array] = ()
-    """Kept only in a graph. Eager ones must be free to die, which is what frees the residuals."""
-
-    def __init__(
-        self, op: Op, residuals: Residuals, inputs: list[Array], tracked: Mask, differentiable: Mask
-    ) -> None:
-        self.op, self.residuals, self.inputs = op, residuals, inputs
-        self.tracked, self.differentiable = tracked, differentiable
+    def __init__(self, inputs: list[Array], tracked: Mask, differentiable: Mask) -> None:
+        self.inputs, self.tracked, self.differentiable = inputs, tracked, differentiable
 
     def record(self, outputs: list[Array]) -> list[Array]:
         """Tells the tapes and accumulators. Returns the tensors to use in place of `outputs`."""
@@ -51,6 +45,25 @@ class Applied:
 
     def push(self, tangents: Sequence[Array | None]) -> list[Array | None]:
         return marked(self.jvp(spread(tangents, self.tracked)), self.differentiable)
+
+    def vjp(self, cotangents: list[Array | None], wrt: Mask) -> Sequence[Array | None]:
+        raise NotImplementedError
+
+    def jvp(self, tangents: list[Array | None]) -> Sequence[Array | None]:
+        raise NotImplementedError
+
+
+class Applied(Recorded):
+    """An operation that is called back."""
+
+    outputs: Sequence[Array] = ()
+    """Kept only in a graph. Eager ones must be free to die, which is what frees the residuals."""
+
+    def __init__(
+        self, op: Op, residuals: Residuals, inputs: list[Array], tracked: Mask, differentiable: Mask
+    ) -> None:
+        self.op, self.residuals, self.inputs = op, residuals, inputs
+        self.tracked, self.differentiable = tracked, differentiable
 
     def vjp(self, cotangents: list[Array | None], wrt: Mask) -> Sequence[Array | None]:
         bind = functools.partial(self._bind, marked(self.inputs, wrt))

@@ -16,8 +16,7 @@ from ...._core import KEY, Site
 from ...._protocol import Array, Mask
 from ...._runtime import recomputation
 from .. import private
-from ..target.linearization import DIFFERENTIABLE
-from . import callback, checkpointing, effects, xla
+from . import callback, checkpointing, effects, fused, gradients, saving, xla
 from .derivatives import Applied, Residuals
 from .recording import keep_with, unrecorded, watched
 from .results import Result, infer_results
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from ...._core import Op
 
 _GRADIENT = "CrossgradSite"
+_FUSED = object()
 IDENTIFYING_ATTRIBUTES = {
     "EagerPyFunc": "token",
     "PyFuncStateless": "token",
@@ -117,7 +117,8 @@ class Emitted:
         while graph.building_function:
             graph.mark_as_unsaveable(
                 f"{self.op.name}: a wrapped call runs Python code of this process, which a "
-                "SavedModel cannot hold. Save the weights alone, and build the model again."
+                'SavedModel cannot hold. Wrap it with route="fused". Or save the weights alone, '
+                "and build the model again."
             )
             graph = graph.outer_graph
 
@@ -137,9 +138,16 @@ def call(op: Op, inputs: list[Array]) -> list[Array]:
             f"{op.name}: tf.vectorized_map needs private entry points of TensorFlow, which are "
             "missing or switched off. Use tf.map_fn."
         )
-    results = infer_results(op, inputs)
     compiled = xla.is_compiling()
     recording, record = checkpointing.find(op)
+    # A second run may be traced outside its XLA context, and must take the first one's route.
+    if record is _FUSED or (record is None and (compiled or saving.is_under_way())):
+        if (outputs := fused.attempt(op, inputs)) is not None:
+            for records in recording:
+                records.append(_FUSED)
+            return outputs
+        record = None
+    results = infer_results(op, inputs)
     if isinstance(record, KeyedResiduals) and record.call is not None:
         # The first run could not be repeated, and has kept its residuals.
         record.call.track(tracked := watched(inputs))
@@ -190,13 +198,9 @@ class KeyedResiduals(Residuals):
     ) -> list[Array]:
         if not any(tracked):
             return outputs
-        applied = Applied(op, self, inputs, tracked, _inexact(outputs))
+        applied = Applied(op, self, inputs, tracked, gradients.inexact(outputs))
         applied.outputs = outputs
         return applied.record(outputs)
-
-
-def _inexact(tensors: Sequence[Array]) -> list[bool]:
-    return [tensor.dtype in DIFFERENTIABLE for tensor in tensors]
 
 
 @tf.RegisterGradient(_GRADIENT)
@@ -216,58 +220,12 @@ def _gradient(operation: Any, *cotangents: Array | None) -> list[Array | None]:
         key = outputs.pop()
         residuals = KeyedResiduals(key, outputs, emitted)
 
-    # `tf.gradients` may ask about any tensor. A backward function asks about its arguments.
-    anything = operation.graph is tf.compat.v1.get_default_graph()
-    wanted = [
-        flag and (anything or _depends_on_arguments(tensor))
-        for tensor, flag in zip(inputs, _inexact(inputs))
-    ]
+    wanted = gradients.wanted(inputs, operation)
     if residuals.call is not None:
         residuals.call.track(wanted)
-    seeds = _real_seeds(cotangents, _inexact(outputs))
-    applied = Applied(emitted.op, residuals, inputs, wanted, _inexact(outputs))
-
-    # Forward mode transposes a VJP, and needs only the part for its seeds. That part raises no
-    # order, so it is an operation of its own, and the graph prunes the other.
-    gradients: list[Array | None] = [None] * len(operands)
-    for for_seeds in (False, True):
-        wrt = [flag and (n >= emitted.op.kept) == for_seeds for n, flag in enumerate(wanted)]
-        for n, gradient in enumerate(applied.vjp(seeds, wrt) if any(wrt) else ()):
-            if wrt[n]:
-                gradients[emitted.start + n] = gradient
-    return gradients
-
-
-def _depends_on_arguments(tensor: Array) -> bool:
-    """Whether a gradient can flow from `tensor` to an argument or a capture of its function."""
-    arguments = {argument.op for argument in getattr(tensor.graph, "inputs", ())}
-    seen, pending = set(), [tensor.op]
-    while pending:
-        operation = pending.pop()
-        if operation in arguments or operation.type == "Placeholder":
-            return True
-        if operation not in seen and operation.type != "StopGradient":
-            seen.add(operation)
-            pending += [
-                x.op for x in operation.inputs if not (x.dtype.is_integer or x.dtype.is_bool)
-            ]
-    return False
-
-
-def _real_seeds(cotangents: Sequence[Array | None], differentiable: Mask) -> list[Array | None]:
-    """Drops the zeros that TF makes up for unused results: times infinity they would be NaN."""
-    seeds = [seed if flag else None for seed, flag in zip(cotangents, differentiable)]
-    real = [None if _is_zero(seed) else seed for seed in seeds]
-    return real if any(seed is not None for seed in real) else seeds
-
-
-def _is_zero(seed: Array) -> bool:
-    if not tf.is_symbolic_tensor(seed) or seed.op.type not in ("ZerosLike", "Const", "Fill"):
-        return False
-    if seed.op.type == "ZerosLike":
-        return True
-    value = tf.get_static_value(seed.op.inputs[1] if seed.op.type == "Fill" else seed)
-    return value is not None and not value.any()
+    applied = Applied(emitted.op, residuals, inputs, wanted, gradients.inexact(outputs))
+    found = gradients.pull_back(applied, cotangents, emitted.op.kept)
+    return [*[None] * emitted.start, *found, *[None] * (len(operands) - emitted.arity)]
 
 
 def _with_lasting_shape(output: Array) -> Array:

@@ -203,7 +203,7 @@ def while_graph_lives(fn: Callable[..., T], name: str) -> Callable[..., T]:
 
 @contextlib.contextmanager
 def unrecorded(tensors: list[Array], is_call: bool) -> Iterator[list[Array]]:
-    """Stand-ins for graph `tensors`, whose use in the block no tape or accumulator notices."""
+    """Stand-ins for `tensors`, whose use in the block no tape or accumulator notices."""
     if private.is_stopped is None:
         # `tape.jacobian` copies a derivative into a loop, whose operands an outer tape must see.
         yield [_hidden(t) if is_call and t.dtype in DIFFERENTIABLE else t for t in tensors]
@@ -218,6 +218,8 @@ def unrecorded(tensors: list[Array], is_call: bool) -> Iterator[list[Array]]:
 
 
 def _hidden(tensor: Array) -> Array:
+    if tf.executing_eagerly():
+        return tf.stop_gradient(tensor)
     # Unlike a tensor under `stop_gradient`, this one stays connected in the graph.
     graph = tf.compat.v1.get_default_graph()
     with tf.init_scope(), graph.as_default():

@@ -1,4 +1,4 @@
-"""What a graph knows about an operation's results before it runs."""
+"""What a graph knows about an operation's operands and results before it runs."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from ...._core import describe
 from ...._protocol import Array
 from ...._runtime.sizes.static import OpenCall
+from ..arrays import EagerTensor, as_tensor, check_dtype
 from . import traces
 from .folding import while_compiling
 
 if TYPE_CHECKING:
-    from ...._core import Op
+    from ...._core import Body, Op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,22 @@ class Result:
         return Result(tensor.dtype, tensor.shape, lambda: tf.shape(tensor))
 
 
+def tensors_of(call: Op | Body, arrays: Sequence[Array]) -> list[Array]:
+    return [x if type(x) is EagerTensor else _tensor(call, n, x) for n, x in enumerate(arrays)]
+
+
+def _tensor(call: Op | Body, index: int, array: Array) -> Array:
+    try:
+        if type(array).__module__.startswith("numpy"):
+            # This refuses a masked array, whose mask TF would drcall.
+            describe(array)
+        tensor = as_tensor(array)
+        check_dtype(tensor)
+    except TypeError as error:
+        raise TypeError(f"{call.name}: {call.paths()[index]} cannot cross: {error}") from None
+    return tensor
+
+
 def infer_results(op: Op, inputs: Sequence[Array]) -> list[Result]:
     """The results of a call. A dimension is static unless it changes with an unknown one."""
     traces.warn_if_deaf(op.name)
@@ -41,7 +59,9 @@ def infer_results(op: Op, inputs: Sequence[Array]) -> list[Result]:
                 "found. Give it one with tf.ensure_shape; its dimensions may stay None."
             )
     with tf.init_scope():
-        call = OpenCall(op, [(x.shape.as_list(), x.dtype.name) for x in inputs], _device(inputs))
+        call = OpenCall(
+            op, [(x.shape.as_list(), x.dtype.name) for x in inputs], probable_device(inputs)
+        )
     unknown = [
         (n, axis)
         for n, (shape, _) in enumerate(call.results)
@@ -68,7 +88,7 @@ def infer_results(op: Op, inputs: Sequence[Array]) -> list[Result]:
     ]
 
 
-def _device(inputs: Sequence[Array]) -> int | None:
+def probable_device(inputs: Sequence[Array]) -> int | None:
     """Where the call will probably run: the placer prefers a GPU unless told otherwise."""
     for tensor in inputs:
         placed = tf.DeviceSpec.from_string(tensor.device)
