@@ -13,7 +13,7 @@ from ...._core import Node, Op, Recipe
 from ...._protocol import Array, Source
 from ...._protocol.fusion import Inliner
 from .. import private
-from . import checkpointing, transforms
+from . import checkpointing, exporting, transforms
 from .watch import Watch
 
 
@@ -23,6 +23,10 @@ class TorchSource(Source):
     @private.hidden_from_dynamo
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         is_special = _may_be_special()
+        if is_special and exporting.is_active():
+            if (fused := op.fuse(arrays)) is None:
+                raise exporting.callback_refusal(op.name)
+            return fused
         if is_special and _is_traced():
             raise NotImplementedError(
                 f"{op.name}: torch.func.linearize, make_fx and torch.jit.trace cannot see a "

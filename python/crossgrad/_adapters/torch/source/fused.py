@@ -5,26 +5,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from ...._core import Body, Spec
+from ...._core import Body
 from ...._protocol import Array, Derivatives, FlatFunction, Mask
 from ...._protocol.fusion import AnySpec, Fused
 from ...._runtime.derivatives import Mode, derive, marked
-from ...._runtime.probes import refusal
+from ...._runtime.fusion import sizes
 from .. import private
-from . import checkpointing, transforms
+from . import exporting, transforms
+from .surroundings import device_of, without_autocast
+from .surroundings import outside as outside
 
 Maps: TypeAlias = tuple[tuple[bool, ...], ...]
 
 
 def describe(body: Body, arrays: Sequence[Array]) -> tuple[list[Array], list[AnySpec], int | None]:
-    device = next((x.device for x in arrays if x.is_cuda), torch.device("cpu"))
+    device = device_of(arrays)
     for path, x in zip(body.paths(), arrays):
         if x.layout is not torch.strided or x.is_nested or x.is_quantized:
             raise TypeError(
@@ -35,37 +36,17 @@ def describe(body: Body, arrays: Sequence[Array]) -> tuple[list[Array], list[Any
                 f"{body.name}: {path} is on {x.device}, and the fused body runs on {device}. "
                 "Move it there."
             )
-    specs: list[AnySpec] = [Spec([*map(int, x.shape)], x.dtype) for x in arrays]
-    return [x if x.device == device else x.to(device) for x in arrays], specs, device.index
-
-
-@contextlib.contextmanager
-def outside() -> Iterator[None]:
-    if private.outside_modes is None:
-        raise refusal('crossgrad: route="fused" in torch', "_disable_current_modes")
-    no_transforms = private.outside_transforms or contextlib.nullcontext
-    with (
-        private.outside_modes(),
-        private.outside_functions(),
-        no_transforms(),
-        _without_autocast(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        checkpointing.unhooked(),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _without_autocast() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+    length = exporting.length if exporting.is_active() else int
+    specs = [sizes.spec_of(map(length, x.shape), x.dtype) for x in arrays]
+    return list(arrays), specs, device.index
 
 
 @private.hidden_from_dynamo
 def bind(op: Fused, arrays: Sequence[Array]) -> Sequence[Array]:
+    device = device_of(arrays)
+    arrays = [x if x.device == device else x.to(device) for x in arrays]
+    if exporting.is_active():
+        exporting.require_derivative(op, arrays)
     if torch.is_grad_enabled():
         # torch does not save these for a backward pass.
         arrays = [x.clone() if x.is_inference() else x for x in arrays]
@@ -80,10 +61,12 @@ def _bind(op: Fused, maps: Maps, arrays: Sequence[Array]) -> Sequence[Array]:
 
 def _run(op: Fused, maps: Maps, *arrays: Array) -> tuple[Array, ...]:
     function = op.lowered()
+    if exporting.is_active():
+        function = functools.partial(exporting.guarded, op, function)
     for mapped in reversed(maps):
         function = functools.partial(_over_rows, function, mapped)
     layout = torch.preserve_format if op.recipe.derivatives else torch.contiguous_format
-    with _without_autocast():
+    with without_autocast():
         # A result may be an operand, a constant or a view of one. A compiler drops idle copies.
         return tuple(y.clone(memory_format=layout) for y in function(*arrays))
 

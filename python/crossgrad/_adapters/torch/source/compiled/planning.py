@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ....._protocol.fusion import FusionError
 from ....._runtime.errors import exception_text
 from .. import transforms
-from . import dynamo, outline
+from . import dynamo, inlining, outline
 from .deferred import Deferred
 from .dynamo import Variable
 from .site import CallSite, symbols
@@ -49,10 +50,17 @@ def plan(
     site.has_tangents = list(map(transforms.has_tangent, leaves[0]))
     site.lent = dynamo.outlive_call(lent.items)
     pairs = (pair.items for pair in arrays.items)
-    origins = {n.as_python_constant(): found for n, x in pairs if (found := dynamo.origin(x))}
+    origins = {n.as_python_constant(): dynamo.origin(x) for n, x in pairs}
     try:
         with outside_transforms():
-            _complete(site, deferred, origins, *leaves)
+            _check_direction(site, bool(leaves[0]))
+            if deferred.refusal:
+                raise _Refusal(deferred.refusal)
+            if not inlining.plan(site, origins, *leaves):
+                _complete(site, deferred, {n: x for n, x in origins.items() if x}, *leaves)
+    except FusionError as error:
+        site.discard()
+        raise inlining.TracedFusionError(*error.args) from error.__cause__
     except Exception as error:
         site.discard()
         return "", f"{site.name}: {error if isinstance(error, _Refusal) else exception_text(error)}"
@@ -67,9 +75,6 @@ def _complete(
     integers: list[Any],
     floats: list[Any],
 ) -> None:
-    _check_direction(site, bool(tensors))
-    if deferred.refusal:
-        raise _Refusal(deferred.refusal)
     site.device = next((t.device for t in tensors if t.is_cuda), torch.device("cpu"))
     known = {place: origin.array.copy() for place, origin in origins.items()}
     sizes = symbols(tensors, integers)

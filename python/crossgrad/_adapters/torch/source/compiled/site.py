@@ -12,6 +12,7 @@ import torch
 
 from ....._core import Op
 from ....._protocol import Array
+from ....._runtime.fusion.fused import Fusion
 from ....._runtime.reach import Slot, swapped
 from ....._runtime.sizes.expression import Expression, evaluate
 from . import outline
@@ -37,6 +38,9 @@ class CallSite:
     `planning` sets the attributes below.
     """
 
+    is_fused = False
+    """Whether the graph holds the body's steps. It then needs `fusion`, `order` and the result."""
+    fusion: Fusion
     device: Any
     shared: list[bool]
     """The tensors that are parameters, and so need no copy."""
@@ -104,6 +108,15 @@ class CallSite:
         if self.hidden:
             hidden = Unavailable(self.name, "a tensor that needs a gradient, inside another object")
             tensors = [hidden if n in self.hidden else x for n, x in enumerate(tensors)]
+        args, kwargs, lent, assigned = self.rebuilt(tensors, integers, floats)
+        with self.holding(assigned):
+            op, inputs = self.wrapped._function.prepare(args, kwargs)
+            yield op, inputs, lent
+
+    def rebuilt(
+        self, tensors: Sequence[Array], integers: Sequence[int], floats: Sequence[float]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], dict[int, Any], list[Slot]]:
+        """The arguments, the `lent` copies among them, and what the traced code has assigned."""
         leaves: dict[str, Any] = {
             outline.TENSOR: tensors,
             outline.INTEGER: integers,
@@ -113,9 +126,10 @@ class CallSite:
         }
         args, keywords = outline.build(self._arguments, leaves)
         lent = {n: leaves[outline.LENT][n] for n in self.lent}
-        with swapped([*self._slots(leaves)], self._turn) if self._changes else _AS_THEY_ARE:
-            op, inputs = self.wrapped._function.prepare(args, dict(keywords))
-            yield op, inputs, lent
+        return args, dict(keywords), lent, [*self._slots(leaves)] if self._changes else []
+
+    def holding(self, assigned: list[Slot]) -> contextlib.AbstractContextManager[None]:
+        return swapped(assigned, self._turn) if assigned else _AS_THEY_ARE
 
     def _slots(self, leaves: dict[str, Any]) -> Iterator[Slot]:
         values = iter(self._values)

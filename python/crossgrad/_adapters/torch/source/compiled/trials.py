@@ -44,7 +44,7 @@ class Inferred:
     writes: frozenset[Hashable] = dataclasses.field(compare=False)
 
 
-def _stand_in(shape: Sequence[int], dtype: Any, device: Any) -> Array:
+def stand_in(shape: Sequence[int], dtype: Any, device: Any) -> Array:
     """It takes no memory. Only those that the runtime passes untouched are read."""
     return torch.ones((), dtype=dtype, device=device).expand(shape)
 
@@ -79,7 +79,7 @@ class Trials:
 
     def infer(self, sizes: Sizes, floats: Sequence[float]) -> Inferred:
         with self.prepared(sizes, floats) as (tensors, op, inputs, lent):
-            order = _places(inputs, tensors)
+            order = places(inputs, tensors)
             specs = op.infer([Spec(x.shape, x.dtype) for x in inputs], self.site.device.index)
         outputs = [torch.zeros(0, device="cpu") for _ in specs]
         leaves, writes = outline.Leaves(outline.RESULTS), op.footprint.writes
@@ -88,12 +88,12 @@ class Trials:
         copies = (id(part) for x in lent.values() for part in (x, getattr(x, "__dict__", x)))
         arrays = (x.data_ptr() for n, x in enumerate(tensors) if n not in order)
         changes = not holders.isdisjoint(copies), not holders.isdisjoint(arrays)
-        found = order, result, _places(leaves.tensors, outputs), [spec.dtype for spec in specs]
+        found = order, result, places(leaves.tensors, outputs), [spec.dtype for spec in specs]
         return Inferred(*found, *changes, [spec.shape for spec in specs], leaves.arrays, writes)
 
     @contextlib.contextmanager
     def prepared(
-        self, sizes: Sizes, floats: Sequence[float], make: Callable[..., Array] = _stand_in
+        self, sizes: Sizes, floats: Sequence[float], make: Callable[..., Array] = stand_in
     ) -> Iterator[tuple[list[Array], Op, list[Array], dict[int, Any]]]:
         """Made-up tensors, and what `CallSite.prepared` gives for them."""
 
@@ -116,14 +116,14 @@ class Trials:
                 return op.run(inputs, collect=True)[1] is not None, copies.changed()
 
 
-def _places(found: Sequence[Array], among: Sequence[Array]) -> list[int]:
-    places = {id(tensor): n for n, tensor in enumerate(among)}
-    if any(id(tensor) not in places for tensor in found):
+def places(found: Sequence[Array], among: Sequence[Array]) -> list[int]:
+    numbers = {id(tensor): n for n, tensor in enumerate(among)}
+    if any(id(tensor) not in numbers for tensor in found):
         raise TypeError(
             "A container computes tensors of its own when it is taken apart or rebuilt, which a "
             "graph cannot follow. Have it only store them, or drop fullgraph=True."
         )
-    return [places[id(tensor)] for tensor in found]
+    return [numbers[id(tensor)] for tensor in found]
 
 
 def _hint(number: Any) -> Any:
