@@ -198,7 +198,8 @@ def test_a_graph_releases_its_fused_call():
 def reasons_to_call_back(run):
     with cg.trace() as trace:
         run()
-    return {event.why for event in trace.events if event.kind == "pass" and event.phase == "call"}
+    calls = (event for event in trace.events if event.kind == "pass" and event.phase == "call")
+    return {event.why for event in calls if event.direction == "tf -> jax"}
 
 
 def test_auto_fuses_only_under_xla():
@@ -211,7 +212,7 @@ def test_auto_fuses_only_under_xla():
 
 
 def test_auto_calls_back_where_a_program_could_tell():
-    total = cg.wrap("tf", "jax")(jax.jit(jnp.sum))
+    total = cg.wrap("tf", "jax")(jax.jit(lambda x: x.sum()))
     open_sized = xla(total, input_signature=[tf.TensorSpec([None])])
     (reason,) = reasons_to_call_back(lambda: assert_close(open_sized(tf.zeros([0])), 0))
     assert "unknown size" in reason

@@ -105,20 +105,35 @@ def test_a_body_without_a_gradient_is_saved_with_a_warning(tmp_path):
         reverse(model.call)(data(4))
 
 
-@pytest.mark.parametrize("place", ["function", "branch", "loop"])
+def looped(fn):
+    return lambda x: tf.while_loop(lambda n, _: n < 2, lambda n, y: (n + 1, fn(y)), (0, x))[1]
+
+
+PLACES = {
+    "function": graph,
+    "branch": lambda fn: lambda x: tf.cond(x[0] > 0, lambda: fn(x), lambda: x),
+    "loop": looped,
+    "function in a loop": lambda fn: looped(graph(fn)),
+    "gradient of a loop": lambda fn: reverse(looped(fn)),
+}
+of_each_kind = fuse(lambda x, n, flag, z: jnp.where(flag, body(x, n * (z * z).imag)[0], x))
+
+
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 def test_a_call_in_an_inner_graph(place, tmp_path):
-    fused = fuse(lambda x: body(x, 2.0)[0])
-    call = {
-        "function": graph(fused),
-        "branch": lambda x: tf.cond(x[0] > 0, lambda: fused(x), lambda: x),
-        "loop": lambda x: tf.while_loop(lambda n, _: n < 2, lambda n, y: (n + 1, fused(y)), (0, x))[
-            1
-        ],
-    }[place]
+    complex_of = lambda x: tf.complex(x, x[::-1])
+    call = place(lambda x: of_each_kind(x, tf.constant(-2, tf.int64), x > -1, complex_of(x)))
     function = graph(lambda x: call(x * 2), input_signature=[tf.TensorSpec([4])])
     model = saved(tmp_path, call=function)
     assert_close(model.call(data(4)), function(data(4)))
     assert_close(reverse(model.call)(data(4)), reverse(function)(data(4)))
+
+
+def test_a_loop_that_was_traced_before_the_save_is_saved_with_a_warning(tmp_path):
+    function = graph(looped(fuse(jnp.sin))).get_concrete_function(data(4))
+    with pytest.warns(UserWarning, match="holds no gradient.*Save the tf.function"):
+        model = saved(tmp_path, call=function)
+    assert_close(model.call(data(4)), function(data(4)))
 
 
 def test_saving_a_callback_names_the_fused_route(tmp_path):

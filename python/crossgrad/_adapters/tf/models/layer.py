@@ -15,7 +15,9 @@ import tensorflow as tf
 
 from .... import _stored
 from ...._protocol import Bridge, Weights
+from ...._runtime.fusion.fused import SEED
 from .. import private
+from ..source import checkpointing
 
 # The keyword for a call's arguments without their tensors, and what stands in each one's place.
 _OUTLINE, _TENSOR = "crossgrad_outline", "<crossgrad tensor>"
@@ -35,7 +37,7 @@ class WrappedLayer(keras.Layer):
         options.setdefault("dtype", min(floats, default=None))
         options.setdefault("autocast", len(floats) == 1)
         super().__init__(**options)
-        self._bridge = bridge
+        self._bridge, self._is_fused = bridge, vars(bridge).get("_route") == "fused"
         # Keras does not look inside the namespace, so it tracks each variable once.
         made = {name: self._add(name, value) for name, value in weights.items()}
         self._made = types.SimpleNamespace(variables=made)
@@ -43,6 +45,9 @@ class WrappedLayer(keras.Layer):
 
     def _add(self, name: str, value: Any) -> Any:
         role = self._bridge.roles[name]
+        if name == SEED:
+            # An int32 variable lies on the host, where a program on a GPU cannot reach it.
+            value = tf.cast(value, tf.int64)
         is_statistic = role == "state" and value.dtype.is_floating
         return self.add_weight(
             name=_keras_name(name),
@@ -74,17 +79,28 @@ class WrappedLayer(keras.Layer):
         variables = self._named()
         # A tape outside a `tf.function` asks for the gradient of whatever might have one.
         weights = {n: v if v.trainable else tf.stop_gradient(v) for n, v in variables.items()}
+        first = self._first_state(weights) if self._is_fused else None
+        weights = self._narrowed({**weights, **(first or {})})
         out, updates = self._bridge(weights, bool(training), args, kwargs)
-        for name, value in updates.items():
-            variables[name].assign(value)
+        for name, value in () if first else updates.items():
+            variables[name].assign(tf.cast(value, tf.int64) if name == SEED else value)
         return out
+
+    def _first_state(self, weights: Weights) -> Weights | None:
+        """A fused model draws from its state, which `tf.recompute_grad` finds moved on."""
+        bridge = self._bridge
+        state = {name: weights[name] for name, role in bridge.roles.items() if role == "state"}
+        return checkpointing.first_state(bridge.name, state, bool(bridge.form.seeds))
+
+    def _narrowed(self, weights: Weights) -> Weights:
+        return {**weights, SEED: tf.cast(weights[SEED], tf.int32)} if SEED in weights else weights
 
     def write_back(self) -> Any:
         """Copies the weights into the original model, and returns it.
 
         An Equinox model is immutable, so the result is a new one.
         """
-        return self._bridge.write_back(self._named())
+        return self._bridge.write_back(self._narrowed(self._named()))
 
     def save_own_variables(self, store: Any) -> None:
         for name, variable in self._named().items():

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _FIRST, _SECOND = "recompute_grad.<locals>.inner", "inner_recompute_grad"
 _TRACER, _VECTORIZER = "func_graph_from_py_func", "_pfor_impl"
+_INNER = "inside a function, a branch or a loop that tf.recompute_grad runs twice"
 _RECORDS = "_crossgrad_records"
 
 
@@ -85,13 +87,36 @@ def run(op: Op, arrays: list[Array], active: Mask) -> tuple[list[Array], Node | 
 
 def find(op: Op) -> tuple[list[list[Any]], Any]:
     """The records of the enclosing first runs, and this call's own if it is being recomputed."""
+    return _find(functools.partial(_refuse, op))
+
+
+def first_state(name: str, state: dict[str, Array], may_draw: bool) -> dict[str, Array] | None:
+    """In a second run, the state that a fused model had in the first. Else it notes this one."""
+
+    def refuse() -> None:
+        advice = "Call it directly in the recomputed function."
+        if may_draw:
+            raise NotImplementedError(f"{name}: {_INNER}, its draws cannot be replayed. {advice}")
+        warnings.warn(f"{name}: {_INNER}, its state may change twice. {advice}", stacklevel=1)
+
+    if not state or (tf.executing_eagerly() and not may_be_active()):
+        return None
+    if any(found.tracers for found in _passes()):
+        refuse()
+    recording, first = _find(refuse)
+    for records in recording:
+        records.append(first or {key: tf.identity(value) for key, value in state.items()})
+    return cast("dict[str, Array] | None", first)
+
+
+def _find(refuse: Callable[[], None]) -> tuple[list[list[Any]], Any]:
     recording: list[list[Any]] = []
     for found in _passes():
         if found.tracers:
             break
         if (region := _region_of(found)) is None:
             # `tape.jacobian` traces the second run of an eager region.
-            _refuse(op)
+            refuse()
             break
         if found.is_second:
             return recording, next(found.variables.setdefault(_RECORDS, iter(region.records)), None)
@@ -232,8 +257,7 @@ def _refuse(op: Op) -> None:
     if op.footprint is None:
         return
     advice = "Call it directly in the recomputed function, or pass its state as arguments."
-    place = "inside a function, a branch or a loop that tf.recompute_grad runs twice"
     if op.footprint.draws:
-        raise NotImplementedError(f"{op.name}: {place}, its draws cannot be replayed. {advice}")
+        raise NotImplementedError(f"{op.name}: {_INNER}, its draws cannot be replayed. {advice}")
     if op.footprint.has_effects or recomputation.has_hidden_state(op, op.ticket()):
-        warnings.warn(f"{op.name}: {place}, its effects happen twice. {advice}", stacklevel=1)
+        warnings.warn(f"{op.name}: {_INNER}, its effects happen twice. {advice}", stacklevel=1)

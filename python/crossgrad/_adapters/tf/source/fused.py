@@ -174,14 +174,23 @@ class Node:
             _nodes[self._name] = self
             keep_with(graph, self)
             self._inexact = gradients.inexact(outputs)
-            if not any(self._inexact):
-                return outputs
-            # TF keeps it for good, so it holds nothing but a name.
-            tf.RegisterGradient(self._name)(_gradient_of(self._name))
-            with graph.gradient_override_map({"IdentityN": self._name}):
-                shown = tf.identity_n([*marked(outputs, self._inexact), *operands])
-        self._original = shown[0].op
+            shown = self._with_gradient(marked(outputs, self._inexact), operands)
         return [y if new is None else new for y, new in zip(outputs, spread(shown, self._inexact))]
+
+    def _with_gradient(self, results: list[Array], operands: list[Array]) -> list[Array]:
+        if not results:
+            return []
+        graph = tf.compat.v1.get_default_graph()
+        self._is_inner = getattr(graph, "is_control_flow_graph", False)
+        codes = saving.encoded(operands) if self._is_inner and saving.is_under_way() else []
+        # TF keeps it for good, so it holds nothing but a name.
+        tf.RegisterGradient(self._name)(_gradient_of(self._name))
+        with graph.gradient_override_map({"IdentityN": self._name}):
+            shown = tf.identity_n([*results, *operands, *codes])
+        self._original, count = shown[0].op, len(results)
+        if not codes:
+            return list(shown[:count])
+        return saving.handing_back(shown[:count], shown[-len(codes) :], codes)
 
     def _assertions(self, operands: list[Array]) -> list[Any]:
         if self.maps or self.op.recipe.derivatives or xla.is_compiling():
@@ -190,17 +199,23 @@ class Node:
 
     def gradient(self, operation: Any, cotangents: Sequence[Array | None]) -> list[Array | None]:
         """`tf.saved_model.save` gives no `operation`, and traces this into a function."""
-        count, op = sum(self._inexact), self.op
-        inputs = list((operation or self._original).inputs)[count:]
+        start, op = sum(self._inexact), self.op
+        end = start + len(op.input_specs())
+        inputs = list((operation or self._original).inputs)[start:end]
         wanted = gradients.wanted(inputs, operation)
-        seeds = spread(cotangents[:count], self._inexact)
+        seeds, codes = spread(cotangents[:start], self._inexact), cotangents[end:]
+        found: Sequence[Array | None]
         if operation is not None:
             applied = _Applied(op, self.maps, inputs, wanted, self._inexact)
             found = gradients.pull_back(applied, seeds, op.kept)
         else:
-            saved = _Saved(op, self.maps, inputs, wanted, self._inexact)
-            found = saving.gradients(op.name, saved, seeds)
-        return [*[None] * count, *found]
+
+            def pull() -> Sequence[Array | None]:
+                given = saving.operands(inputs, codes) if self._is_inner else inputs
+                return _Saved(op, self.maps, given, wanted, self._inexact).vjp(seeds, wanted)
+
+            found = saving.gradients(op.name, pull, cotangents[start:end], wanted)
+        return [*[None] * start, *found, *[None] * len(codes)]
 
 
 def _gradient_of(name: str) -> Any:
