@@ -13,10 +13,15 @@ from ..._protocol import Array, FlatFunction
 from ..._protocol.fusion import Program, Step, Value
 from ..._runtime.fusion import programs
 from . import (  # noqa: F401
+    control,
     dtypes,
+    expansions,
+    indexing,
     integers,
+    linear_algebra,
     pointwise,
     products,
+    randomness,
     reductions,
     shapes,
     windows,
@@ -46,7 +51,8 @@ def lower(program: Program, tracer: Any, seed: int | None) -> FlatFunction:
     constants: dict[int, Array] = {}
 
     def function(*arrays: Array) -> list[Array]:
-        results = Run(device, constants).call(ready, list(map(dtypes.carried, arrays, taken)))
+        run = Run(device, constants, any(map(control.is_batched, arrays)))
+        results = run.call(ready, list(map(dtypes.carried, arrays, taken)))
         return list(map(dtypes.released, results, given))
 
     return function
@@ -68,11 +74,18 @@ def _run_step(step: Step, arrays: list[Array], tracer: Any) -> list[Array | None
     own = Step(step.operator, tuple(values), {}, step.results, step.line)
     ready = prepared(Program([*inputs], scalars, [own], programs.found_in(step.results)), tracer)
     run = Run(_device(tracer), {})
-    tensors = [dtypes.from_numpy(x, v.spec.dtype, run.device) for v, x in inputs.items()]
-    results = zip(run.call(ready, tensors), ready.outputs)
-    found = [dtypes.to_numpy(y, value.spec.dtype) for y, value in results]
+    found = run.on_numpy(ready, [*inputs.values()])
+    if _hides_a_choice(ready):
+        return [None] * len(found)
     unique = UNIQUE.get(str(step.operator))
     return unique(run.out(step), arrays, found) if unique else found
+
+
+def _hides_a_choice(program: Program) -> bool:
+    """Whether a loop or a branch has a step with several right results."""
+    inner = programs.found_in([step.operator.params for step in program.steps], Program)
+    names = {str(step.operator) for body in inner for step in body.steps}
+    return not names.isdisjoint(UNIQUE) or any(map(_hides_a_choice, inner))
 
 
 def _device(tracer: Any) -> torch.device:

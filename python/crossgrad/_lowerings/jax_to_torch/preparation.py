@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import jax.extend.core
 import numpy as np
+import torch
 
+from ..._core import Spec
 from ..._protocol.fusion import FusionError, Program, Step, Value
 from ..._runtime.fusion import blame, programs
 from .dtypes import CARRIERS
-from .table import ADD_A_RULE, EXPANSIONS, RULES, Rule
+from .run import Run
+from .table import ADD_A_RULE, EXPANSIONS, NESTING, RULES, Rule
 
 USERS_RULES: dict[object, Rule] = {}
 
-_NESTING = {"scan", "while", "cond"}
+_MAX_FOLDED = 1 << 12
 _REFILLING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "copy"}
 _JAXPRS = jax.extend.core.Jaxpr, jax.extend.core.ClosedJaxpr
 
@@ -34,17 +38,17 @@ class Ready:
         return self.name
 
 
-def prepared(program: Program, tracer: Any) -> Program:
+def prepared(program: Program, tracer: Any, line: str = "") -> Program:
     """Its constants are arrays, or scalars that fill their values' shapes."""
-    builder = _Builder(tracer)
+    builder = _Builder(tracer, line)
     outputs = builder.inline(program, program.inputs, ())
-    _require_types(program.inputs + outputs, "")
+    _require_types(program.inputs + outputs, line)
     return programs.pruned(Program(program.inputs, builder.constants, builder.steps, outputs))
 
 
 class _Builder:
-    def __init__(self, tracer: Any) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Any, line: str) -> None:
+        self._tracer, self._line = tracer, line
         self.constants: dict[Value, Any] = {}
         self.steps: list[Step] = []
         self._makers: dict[Value, Step] = {}
@@ -64,37 +68,46 @@ class _Builder:
         return value
 
     def _add(self, step: Step, operands: list[Value], outer: tuple[Step, ...]) -> list[Value]:
-        name, params, line = str(step.operator), step.operator.params, (*outer, step)[0].line
+        name, params = str(step.operator), step.operator.params
+        line = (*outer, step)[0].line or self._line
         _require_types([*operands, *step.results], line)
         rule, captured = USERS_RULES.get(step.operator.primitive), []
         if rule is None:
             if all(0 in value.spec.shape for value in step.results):
                 return [self._constant(y, np.zeros((), y.spec.dtype)) for y in step.results]
-            if (filling := self._filling(step, operands)) is not None:
-                return [self._constant(step.results[0], filling)]
             if (rule := RULES.get(name)) is None or rule.unless(step):
-                return self.inline(self._expanded(step, outer), operands, (*outer, step))
-            if name in _NESTING:
-                params, captured = self._with_programs(params)
+                return self.inline(self._expanded(step, outer, line), operands, (*outer, step))
+            if name in NESTING:
+                params, captured = self._with_programs(params, line)
         results = [Value(value.spec, value.layout) for value in step.results]
         operator = Ready(name, rule, params, step.operator.has_own_slope)
         kwargs = {"captured": captured} if captured else {}
         ready = self._simplified(Step(operator, tuple(operands), kwargs, results, line))
+        if rule is RULES.get(name) and (folded := self._folded(ready)):
+            return folded
         self.steps.append(ready)
         self._makers.update(dict.fromkeys(results, ready))
         return results
 
-    def _filling(self, step: Step, operands: list[Value]) -> Any:
-        """The one value in a step's result, if it only spreads or converts a scalar."""
-        scalar = self.constants.get(operands[0]) if len(operands) == 1 else None
-        if scalar is None or scalar.ndim:
+    def _folded(self, step: Step) -> list[Value] | None:
+        """Works out scalars and small tables of indices now, which JAX leaves to its compiler."""
+        given = [self.constants.get(value) for value in step.args]
+        if not given or any(x is None for x in given) or step.operator.name in NESTING:
             return None
-        if str(step.operator) == "convert_element_type" and scalar.dtype.kind != "c":
-            dtype = np.dtype(step.results[0].spec.dtype)
-            if dtype.kind not in "iu" or scalar.dtype.kind in "biu":
-                with np.errstate(over="ignore"):
-                    return scalar.astype(dtype)
-        return scalar if str(step.operator) in _REFILLING else None
+        args, results = step.args, step.results
+        are_scalars = not any(x.ndim for x in given)
+        if are_scalars and step.operator.name in _REFILLING:
+            return [self._constant(results[0], given[0])]
+        if are_scalars and step.operator.rule.is_pointwise:
+            args, results = ([Value(Spec((), v.spec.dtype)) for v in vs] for vs in (args, results))
+        specs = [value.spec for value in (*args, *results)]
+        if not all(isinstance(s, Spec) and math.prod(s.shape) <= _MAX_FOLDED for s in specs):
+            return None
+        if any(value.spec.inexact and value.spec.shape for value in results):
+            return None
+        own = Step(step.operator, tuple(args), {}, results, step.line)
+        found = Run(torch.device("cpu"), {}).on_numpy(Program([], dict(zip(args, given)), [own], results), [])
+        return [*map(self._constant, step.results, found)]
 
     def _simplified(self, step: Step) -> Step:
         """JAX makes a weight's gradient transposed, which torch would have to copy."""
@@ -112,7 +125,7 @@ class _Builder:
         operator = dataclasses.replace(maker.operator, params=swapped)
         return Step(operator, maker.args[::-1], {}, step.results, maker.line)
 
-    def _expanded(self, step: Step, outer: tuple[Step, ...]) -> Program:
+    def _expanded(self, step: Step, outer: tuple[Step, ...], line: str) -> Program:
         key, cause = programs.signature(step), None
         if key not in self._expansions:
             try:
@@ -127,13 +140,13 @@ class _Builder:
             first = (*outer, step)[0]
             within = "" if first is step else f", which {first.operator} needs"
             words = f"there is no rule for {step.operator}{within}"
-            raise blame.refusal(words, first.line, ADD_A_RULE) from cause
+            raise blame.refusal(words, line, ADD_A_RULE) from cause
         return program
 
-    def _with_programs(self, params: dict[str, Any]) -> tuple[dict[str, Any], list[Value]]:
+    def _with_programs(self, params: dict[str, Any], line: str) -> tuple[dict[str, Any], list[Value]]:
         """torch's loops take no constant tensors, so those become every program's last inputs."""
         params = programs.mapped(
-            params, _JAXPRS, lambda jaxpr: prepared(self._tracer.program_of(jaxpr), self._tracer)
+            params, _JAXPRS, lambda jaxpr: prepared(self._tracer.program_of(jaxpr), self._tracer, line)
         )
         inner = programs.found_in(params, Program)
         captured = {v: x for program in inner for v, x in program.constants.items() if x.ndim}

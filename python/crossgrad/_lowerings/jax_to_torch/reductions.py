@@ -130,3 +130,17 @@ def _top_k(out: Out, x: Array, *, k: Any, axis: int = -1, **_: Any) -> tuple[Arr
     else:
         order = sliced(torch.sort(key, dim=axis, descending=True, stable=True)[1], axis, 0, k)
     return x.gather(axis, order), order
+
+
+@rule("approx_top_k")
+def _approx_top_k(
+    out: Out, x: Array, *, reduction_dimension: int, is_max_k: bool, **_: Any
+) -> tuple[Array, Array]:
+    """It is exact, as it is in JAX on all but a TPU."""
+    axis = reduction_dimension % x.ndim
+    order = torch.sort(x, dim=axis, descending=is_max_k, stable=True)[1]
+    order = sliced(order, axis, 0, out.shape[axis])
+    return x.gather(axis, order), order
+
+
+UNIQUE["approx_top_k"] = lambda out, operands, results: [results[0], None]

@@ -20,8 +20,10 @@ from .table import Out, has_shape, is_number
 class Run:
     """`constants` keeps the real tensors of a program's arrays from one run to the next."""
 
-    def __init__(self, device: torch.device, constants: dict[int, Array]) -> None:
-        self.device = device
+    def __init__(
+        self, device: torch.device, constants: dict[int, Array], is_mapped: bool = False
+    ) -> None:
+        self.device, self._is_mapped = device, is_mapped
         self._is_traced = get_proxy_mode() is not None or type(torch.empty(0)) is not torch.Tensor
         self._constants = {} if self._is_traced else constants
         self._lengths: dict[str, Any] = {}
@@ -35,8 +37,15 @@ class Run:
         results = programs.evaluate(program, arrays, run._apply, run._constant)
         return [run._tensor(y, value) for y, value in zip(results, program.outputs)]
 
+    def on_numpy(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
+        specs = (value.spec for value in program.inputs)
+        tensors = [dtypes.from_numpy(x, spec.dtype, self.device) for x, spec in zip(arrays, specs)]
+        results = zip(self.call(program, tensors), program.outputs)
+        return [dtypes.to_numpy(y, value.spec.dtype) for y, value in results]
+
     def out(self, step: Step) -> Out:
-        return Out(step, [*map(self._shape, step.results)], self.device, self.call, self._is_traced)
+        shapes = [*map(self._shape, step.results)]
+        return Out(step, shapes, self.device, self.call, self._is_traced, self._is_mapped)
 
     def _constant(self, array: Any) -> Any:
         if not array.ndim:
@@ -52,7 +61,7 @@ class Run:
 
     def _apply(self, step: Step, arrays: list[Any]) -> list[Array]:
         rule, params, count = step.operator.rule, step.operator.params, len(step.args)
-        numbers = () if all(map(is_number, arrays)) else rule.numbers
+        numbers = () if rule.is_pointwise and all(map(is_number, arrays)) else rule.numbers
         operands = [
             x if n in numbers else self._tensor(x, value, rule.is_pointwise)
             for n, (x, value) in enumerate(zip(arrays, step.args))

@@ -21,6 +21,7 @@ Function: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 ADD_A_RULE = "add one with crossgrad.register_lowering"
+NESTING = {"scan", "while", "cond"}
 
 
 class Rule(NamedTuple):
@@ -67,6 +68,8 @@ class Out:
     call: Callable[[Program, Sequence[Array]], list[Array]]
     """Runs a program among the parameters."""
     is_traced: bool
+    is_mapped: bool
+    """Whether the program runs under `torch.vmap`."""
 
     @property
     def shape(self) -> tuple[Any, ...]:
