@@ -242,3 +242,22 @@ def forgets_pruned_jits(forget: Callable[[], object]) -> bool:
 def prunes_programs(prune: Any) -> bool:
     program, donated, kept = prune(jax.make_jaxpr(lambda x, _: -x)(1.0, 1.0), False, (True, False))
     return (len(program.in_avals), tuple(donated), set(kept)) == (1, (True,), {0})
+
+
+def drops_dead_code(drop: Any) -> bool:
+    closed = jax.make_jaxpr(lambda x, y: (jax.lax.sin(y), jax.lax.cos(x))[1])(1.0, 1.0)
+    pruned, _ = drop(closed.jaxpr, [True], instantiate=True)
+    return len(pruned.invars) == 2 and [e.primitive.name for e in pruned.eqns] == ["cos"]
+
+
+def lowered_function(lowerings: Any, primitive: Any) -> Any:
+    """What was given to `mlir.lower_fun` for a primitive, or `None`."""
+    rule = getattr(lowerings.get(primitive), "rule", None)
+    if getattr(rule, "__qualname__", "").startswith("lower_fun."):
+        return inspect.getclosurevars(rule).nonlocals["fun"]
+    return None
+
+
+def shows_lowered_functions(lowerings: Any) -> bool:
+    function = lowered_function(lowerings, jax.lax.igamma_p)
+    return len(jax.make_jaxpr(function)(*np.ones((2, 1), np.float32)).eqns) > 1

@@ -79,6 +79,10 @@ __getattr__ = on_first_use(
     export_capsule=lambda: probe(
         "jaxlib._jax", "buffer_to_dlpack_managed_tensor", expect.exports_capsules
     ),
+    drop_dead_code=lambda: probe(
+        "jax.interpreters.partial_eval", "dce_jaxpr", expect.drops_dead_code
+    ),
+    lowerings=lambda: probe("jax.interpreters.mlir", "_lowerings", expect.shows_lowered_functions),
     array_type=lambda: probe("jax._src.array", "ArrayImpl", expect.is_array_type),
     rewrap=lambda: probe(
         "jax._src.array", "ArrayImpl._rewrap_with_aval_and_sharding", expect.rewraps

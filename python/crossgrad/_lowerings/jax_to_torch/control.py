@@ -11,7 +11,7 @@ import torch
 
 from ..._protocol import Array
 from ..._protocol.fusion import Program
-from .table import NESTING, Out, is_number, rule
+from .table import NESTING, UNIQUE, Out, rule
 
 _MAX_UNROLLED_STEPS = 128
 """A compiler fuses an unrolled scan, but its time grows with the steps."""
@@ -26,9 +26,22 @@ def is_batched(x: Array) -> bool:
     return torch.func.debug_unwrap(x) is not x
 
 
-@rule("cond", numbers=(0,))
+@rule("platform_index", is_pointwise=True)
+def _platform_index(out: Out, *, platforms: Any) -> Array:
+    return torch.full((), branch_for(out.device.type, platforms), device=out.device)
+
+
+def branch_for(platform: str, platforms: Sequence[Sequence[str] | None]) -> int:
+    return next(n for n, names in enumerate(platforms) if names is None or platform in names)
+
+
+# JAX checks a program on the CPU if it has no GPU.
+UNIQUE["platform_index"] = lambda out, operands, ys: ys if out.device.type == "cpu" else [None]
+
+
+@rule("cond")
 def _cond(
-    out: Out, index: Any, *operands: Array, branches: Any, captured: Any = (), **_: Any
+    out: Out, index: Array, *operands: Array, branches: Any, captured: Any = (), **_: Any
 ) -> Sequence[Array]:
     def among(first: int, last: int, index: Array, *arrays: Array) -> Sequence[Array]:
         if first == last:
@@ -41,12 +54,14 @@ def _cond(
         return results
 
     arrays = [*operands, *captured]
-    if not is_number(index) and is_batched(index):
+    if is_batched(index):
         results = out.call(branches[0], arrays)
         for n, branch in enumerate(branches[1:], 1):
-            results = [torch.where(index >= n, *ys) for ys in zip(out.call(branch, arrays), results)]
+            results = [
+                torch.where(index >= n, *ys) for ys in zip(out.call(branch, arrays), results)
+            ]
         return results
-    if is_number(index) or not out.is_traced:
+    if not out.is_traced:
         return out.call(branches[min(max(int(index), 0), len(branches) - 1)], arrays)
     return among(0, len(branches) - 1, *_fresh([index, *arrays]))
 
@@ -138,20 +153,9 @@ def _while(
         return call(body_jaxpr, slice(cond_nconsts, consts), *arrays)
 
     loop = _Loop(holds, advance, count, out.is_traced)
-    # JAX's own `vmap` leaves a condition with a flag for each row.
-    if rank := len(cond_jaxpr.outputs[0].spec.shape):
-        loop = _over_leading_axes(loop, rank)
     arrays = *operands[consts:], *operands[:consts], *captured
     results: Sequence[Array] = _Batched.apply(loop, *arrays) if out.is_mapped else loop(*arrays)
     return results
-
-
-def _over_leading_axes(loop: _Loop, rank: int) -> _Loop:
-    def advance(*arrays: Array) -> list[Array]:
-        holds, pairs = loop.holds(*arrays), zip(loop.advance(*arrays), arrays)
-        return [torch.where(holds[(..., *[None] * (x.ndim - rank))], y, x) for y, x in pairs]
-
-    return dataclasses.replace(loop, holds=lambda *xs: loop.holds(*xs).any(), advance=advance)
 
 
 @rule("scan")

@@ -119,7 +119,13 @@ def _reduce_window(
 
 @expansion("scatter")
 def _scatter_apply(
-    x: Array, indices: Array, updates: Array, *, update_jaxpr: Any, update_consts: Any, **params: Any
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    update_jaxpr: Any,
+    update_consts: Any,
+    **params: Any,
 ) -> Array:
     """As in `x.at[indices].apply(function)`, which applies it once for each mention of a place."""
     mentions = lax.scatter_add(

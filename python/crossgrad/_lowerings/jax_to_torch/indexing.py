@@ -148,7 +148,14 @@ def _applies_a_function(step: Step) -> bool:
 @rule("scatter", unless=_applies_a_function)
 @rule("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max", overflows=True)
 def _scatter(
-    out: Out, x: Array, indices: Array, updates: Array, *, dimension_numbers: Any, mode: Any, **_: Any
+    out: Out,
+    x: Array,
+    indices: Array,
+    updates: Array,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
 ) -> Array:
     if 0 in out.step.args[2].spec.shape:
         return x
@@ -188,7 +195,9 @@ def _combined(out: Out, table: Array, rows: Array, updates: Any) -> Array:
         return table.index_add(0, rows, terms if kind == "add" else -terms)
     if kind != "mul" and table.is_complex():
         raise out.refusal("of complex numbers")
-    terms = updates(dtypes.number(1, name) if kind == "mul" else dtypes.extreme(name, kind == "min"))
+    terms = updates(
+        dtypes.number(1, name) if kind == "mul" else dtypes.extreme(name, kind == "min")
+    )
     rows = rows[(..., *[None] * (table.ndim - 1))].expand(terms.shape)
     if name == "bool":
         table, terms = table.byte(), terms.byte()

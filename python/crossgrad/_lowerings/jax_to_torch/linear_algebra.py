@@ -35,8 +35,7 @@ def _require_all(out: Out, subset: Any, count: Any) -> None:
 @rule("cholesky")
 def _cholesky(out: Out, x: Array) -> Array:
     factor, info = torch.linalg.cholesky_ex(_widened(x))
-    # LAPACK leaves the upper triangle as it was.
-    return _nan_where(info != 0, factor + x.triu(1))
+    return _nan_where(info != 0, factor)
 
 
 @rule("triangular_solve")

@@ -14,6 +14,7 @@ import torch
 from ..._core import Spec
 from ..._protocol.fusion import FusionError, Program, Step, Value
 from ..._runtime.fusion import blame, programs
+from .control import branch_for
 from .dtypes import CARRIERS
 from .run import Run
 from .table import ADD_A_RULE, EXPANSIONS, NESTING, RULES, Rule
@@ -77,6 +78,8 @@ class _Builder:
                 return [self._constant(y, np.zeros((), y.spec.dtype)) for y in step.results]
             if (rule := RULES.get(name)) is None or rule.unless(step):
                 return self.inline(self._expanded(step, outer, line), operands, (*outer, step))
+            if name == "cond" and (taken := self._known_branch(operands[0], params)) is not None:
+                return self.inline(self._tracer.program_of(taken), operands[1:], outer)
             if name in NESTING:
                 params, captured = self._with_programs(params, line)
         results = [Value(value.spec, value.layout) for value in step.results]
@@ -88,6 +91,15 @@ class _Builder:
         self.steps.append(ready)
         self._makers.update(dict.fromkeys(results, ready))
         return results
+
+    def _known_branch(self, index: Value, params: dict[str, Any]) -> Any:
+        """The other branches need no rules."""
+        branches = params["branches"]
+        if (platforms := params.get("branches_platforms")) is not None:
+            return branches[branch_for("cpu" if self._tracer.device is None else "cuda", platforms)]
+        if index in self.constants:
+            return branches[np.clip(self.constants[index], 0, len(branches) - 1)]
+        return None
 
     def _folded(self, step: Step) -> list[Value] | None:
         """Works out scalars and small tables of indices now, which JAX leaves to its compiler."""
@@ -106,7 +118,9 @@ class _Builder:
         if any(value.spec.inexact and value.spec.shape for value in results):
             return None
         own = Step(step.operator, tuple(args), {}, results, step.line)
-        found = Run(torch.device("cpu"), {}).on_numpy(Program([], dict(zip(args, given)), [own], results), [])
+        found = Run(torch.device("cpu"), {}).on_numpy(
+            Program([], dict(zip(args, given)), [own], results), []
+        )
         return [*map(self._constant, step.results, found)]
 
     def _simplified(self, step: Step) -> Step:
@@ -143,10 +157,14 @@ class _Builder:
             raise blame.refusal(words, line, ADD_A_RULE) from cause
         return program
 
-    def _with_programs(self, params: dict[str, Any], line: str) -> tuple[dict[str, Any], list[Value]]:
+    def _with_programs(
+        self, params: dict[str, Any], line: str
+    ) -> tuple[dict[str, Any], list[Value]]:
         """torch's loops take no constant tensors, so those become every program's last inputs."""
         params = programs.mapped(
-            params, _JAXPRS, lambda jaxpr: prepared(self._tracer.program_of(jaxpr), self._tracer, line)
+            params,
+            _JAXPRS,
+            lambda jaxpr: prepared(self._tracer.program_of(jaxpr), self._tracer, line),
         )
         inner = programs.found_in(params, Program)
         captured = {v: x for program in inner for v, x in program.constants.items() if x.ndim}

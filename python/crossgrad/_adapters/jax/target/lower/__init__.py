@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 
 from ....._core import Recipe
@@ -15,8 +16,12 @@ from ....._protocol import Array, FlatFunction, Mask
 from ....._protocol.fusion import AnySpec, Program, Step, Tracer, Witness
 from ....._runtime.derivatives import marked, spread
 from ....._runtime.fusion import blame, programs, sizes
+from ... import private
+from ...expectations import lowered_function
 from ..run import Linear, once
-from .equations import program_of
+from . import equations, trials, weights
+
+_WIDE = {"int64", "uint64", "float64", "complex128"}
 
 
 class JaxTracer(Tracer):
@@ -27,15 +32,24 @@ class JaxTracer(Tracer):
         self.settings = jax.config.jax_threefry_partitionable, jax.config.jax_default_prng_impl
 
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
+        roots = getattr(function, "roots", ())
         for mode, wrt, of in recipe.derivatives:
             function = functools.partial(_derive, function, mode, wrt, of)
         function = functools.partial(_in_own_width, function, jax.enable_x64.value)
-        with jax.enable_x64(True):
-            closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*self.structs(specs))
+        try:
+            with jax.enable_x64(True), jax.threefry_partitionable(self.settings[0]):
+                closed = _jaxpr_of(function, self.structs(specs))
+        except Exception as error:
+            if weights.is_refused_write(error):
+                cause = "it writes to a variable that it closes over"
+                raise blame.refusal(cause, blame.line_of(error), weights.REMEDY) from error
+            raise
         if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
             cause = "it closes over an array of an outer JAX trace"
             raise blame.refusal(cause, "", "pass the array as an argument")
-        return self.program_of(closed)
+        weights.refuse_trainable(roots, equations.constants_of(closed))
+        with jax.enable_x64(True):
+            return _program_of(closed)
 
     def structs(self, specs: Sequence[AnySpec]) -> list[Any]:
         """With JAX's symbols for the lengths that are open."""
@@ -47,49 +61,74 @@ class JaxTracer(Tracer):
 
     def program_of(self, jaxpr: Any) -> Program:
         """For a jaxpr among the parameters of an equation."""
-        return program_of(jaxpr)
+        return equations.nested_program(jaxpr)
 
     def purified(self, program: Program) -> Program:
         return programs.pruned(program)
 
     def expand(self, step: Step, function: Callable[..., Any] | None = None) -> Program | None:
+        """Without `function`, it takes JAX's own definition, if that is written in Python."""
+        primitive = step.operator.primitive
+        function = function or _written_in_python(primitive)
         if function is None:
             return None
-        with jax.enable_x64(True):
-            closed = jax.make_jaxpr(functools.partial(function, **step.operator.params))(
-                *(value.layout for value in step.args)
-            )
-        return programs.pruned(program_of(closed, step.line))
+        values = (*step.args, *step.results)
+        is_wide = jax.enable_x64.value or any(v.spec.dtype in _WIDE for v in values)
+        with jax.enable_x64(is_wide), jax.threefry_partitionable(self.settings[0]):
+            function = functools.partial(function, **step.operator.params)
+            return _program_of(_jaxpr_of(function, [v.layout for v in step.args]), step.line)
 
     def run(self, program: Program, inputs: Sequence[Array], witness: Witness) -> list[Array]:
-        wanted = [step for step in program.steps if witness.wants(step)]
+        with jax.enable_x64(True), self.for_real():
+            return trials.run(program, inputs, witness)
 
-        def observed(*arrays: Array) -> Any:
-            seen = dict.fromkeys(wanted, ([], []))
-
-            def apply(step: Step, operands: list[Array]) -> list[Array]:
-                results: list[Array] = step.operator.bind(step, operands)
-                if step in seen:
-                    seen[step] = operands, results
-                return results
-
-            return programs.evaluate(program, arrays, apply), list(seen.values())
-
-        with jax.enable_x64(True):
-            outputs, seen = jax.jit(observed)(*inputs)
-        for step, (operands, results) in zip(wanted, seen):
-            witness.see(step, operands, results)
-        return list(outputs)
-
-    def for_real(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def for_real(self) -> Iterator[None]:
+        with jax.default_device(self._place), jax.threefry_partitionable(self.settings[0]):
+            yield
 
     def at_full_width(self) -> contextlib.AbstractContextManager[object]:
         block: contextlib.AbstractContextManager[object] = jax.enable_x64(True)
         return block
 
     def placed(self, array: Array) -> Array:
-        return array
+        return jax.device_put(array, self._place)
+
+    @functools.cached_property
+    def _place(self) -> Any:
+        """JAX needs no GPU of its own to be lowered for one."""
+        if self.device is not None and jax.default_backend() == "gpu":
+            return jax.local_devices()[self.device]
+        return jax.local_devices(backend="cpu")[0]
+
+
+def _jaxpr_of(function: Callable[..., Any], avals: Sequence[Any]) -> Any:
+    # A new function has no trace in JAX's caches.
+    closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*avals)
+    if getattr(closed, "is_high", False):
+        closed = jax.jit(jax.extend.core.jaxpr_as_fun(closed)).trace(*avals).lojax.jaxpr
+    return closed
+
+
+def _program_of(closed: Any, line: str = "") -> Program:
+    if private.drop_dead_code is not None:
+        used = [True] * len(closed.out_avals)
+        pruned = private.drop_dead_code(closed.jaxpr, used, instantiate=True)[0]
+        closed = jax.extend.core.ClosedJaxpr(pruned, closed.consts)
+    program = equations.program_of(closed, line)
+    for step, own in equations.all_steps(program.steps):
+        if "callback" in str(step.operator):
+            raise equations.callback_refusal(str(step.operator), step.operator.params, own)
+    return program
+
+
+def _written_in_python(primitive: Any) -> Callable[..., Any] | None:
+    """The function behind a primitive's lowering, or else the one that runs it eagerly."""
+    if private.lowerings is not None and (found := lowered_function(private.lowerings, primitive)):
+        return found
+    # Most eager rules only compile the primitive itself.
+    is_compiled = getattr(primitive.impl, "func", None) is getattr(jax.lax.add_p.impl, "func", 0)
+    return None if is_compiled else primitive.impl
 
 
 def _derive(function: FlatFunction, mode: str, wrt: Mask, of: Mask, *arrays: Array) -> list[Array]:
