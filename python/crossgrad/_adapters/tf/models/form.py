@@ -13,9 +13,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...._core import Spec
 from ...._protocol import Array, Functional, Role, Weights
 from ...._runtime.forms import has_parameter, unique
 from ...._runtime.reach import Versions
+from ..target.lower import variables
 from ..target.tracing import is_written
 from ..target.unsharing import transient
 from .backend import is_layer, require_tf_backend
@@ -42,6 +44,13 @@ class VariableForm(Functional):
 
     def read(self) -> Weights:
         return {name: variable.read_value() for name, variable in self.variables.items()}
+
+    def stand_in(self, name: str, spec: Spec, device: int | None) -> Array | None:
+        variable = self.variables[name]
+        if device is not None or variable.shape != spec.shape:
+            return None
+        with tf.init_scope():
+            return tf.cast(variable.read_value(), spec.dtype)
 
     def _find_seeds(self) -> list[str]:
         """Keras's seed generators, and those of `tf.random.Generator`."""
@@ -110,9 +119,10 @@ class VariableForm(Functional):
         return self.written[graph]
 
     def _check_unchanged(self, name: str, after: Array, before: Array) -> None:
-        if tf.executing_eagerly() and (
-            after.numpy().tobytes() != tf.cast(before, after.dtype).numpy().tobytes()
-        ):
+        before = tf.cast(before, after.dtype)
+        if not tf.executing_eagerly():
+            tf.debugging.assert_equal(after, before)
+        elif after.numpy().tobytes() != before.numpy().tobytes():
             raise ValueError(
                 f'{self.name}: the call assigned to the weight "{name}". Keep what a call changes '
                 "in a variable that is made with trainable=False."
@@ -120,8 +130,10 @@ class VariableForm(Functional):
 
     def _variable(self, name: str, value: Array) -> Any:
         """A variable over the memory of `value`. TF copies that before it writes to it."""
-        dtype = self.variables[name].dtype
-        return transient(tf.Variable(tf.cast(value, dtype), trainable=False))
+        value = tf.cast(value, self.variables[name].dtype)
+        if variables.are_allowed.get() and not tf.executing_eagerly():
+            return variables.Local(value)
+        return transient(tf.Variable(value, trainable=False))
 
 
 def _renumbered(names: Collection[str]) -> dict[object, str]:
@@ -145,14 +157,18 @@ def _link(weights: Weights, handles: Weights, names: list[str]) -> list[Array]:
     @tf.custom_gradient
     def link(*values: Array) -> tuple[list[Array], Any]:
         def gradients(*seeds: Array | None) -> list[Array | None]:
-            return [
+            found = [
                 None if seed is None else tf.cast(tf.convert_to_tensor(seed), value.dtype)
                 for seed, value in zip(seeds, values)
             ]
+            return found + [None] * len(known)
 
-        return [handles[name] for name in names], gradients
+        return own, gradients
 
-    return list(link(*(weights[name] for name in names))) if names else []
+    own = [handles[name] for name in names]
+    # In a graph, TF would look for the `tf.Variable` of each handle that is no argument.
+    known = [] if tf.executing_eagerly() else own
+    return list(link(*(weights[name] for name in names), *known)) if names else []
 
 
 def _variables(value: Any, path: tuple[str, ...], seen: set[int]) -> _Found:

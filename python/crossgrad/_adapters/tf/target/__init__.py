@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from ...._core import Spec
 from ...._protocol import Array, FlatFunction, Linearization, Mask, Symbolic, SymbolicShape, Target
+from ...._protocol.fusion import Tracer
 from ...._runtime.reach import spells
 from .. import private
 from ..arrays import as_result
@@ -77,6 +78,16 @@ class TensorFlowTarget(Target):
 
     def journal(self, commit: bool = False) -> contextlib.AbstractContextManager[object]:
         return journal.journal(commit)
+
+    def _is_compiled(self, function: Callable[..., Any]) -> bool:
+        is_graph = isinstance(function, tf.types.experimental.PolymorphicFunction)
+        signature = getattr(function, "function_spec", None) if is_graph else None
+        return bool(getattr(signature, "jit_compile", False))
+
+    def _tracer(self, device: int | None) -> Tracer:
+        from .lower import TensorFlowTracer
+
+        return TensorFlowTracer(device)
 
 
 def _run(body: Body, inputs: list[Array]) -> list[Array]:

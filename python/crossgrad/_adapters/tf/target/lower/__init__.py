@@ -1,0 +1,132 @@
+"""Traces a TensorFlow body, and its derivatives, into graphs, and has XLA's bridge translate them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ....._core import Recipe, Spec
+from ....._protocol import Array, FlatFunction
+from ....._protocol.fusion import AnySpec, Program, Step, Tracer, Value, Witness
+from ....._runtime.fusion import blame, programs
+from ...tapes import isolated
+from .. import tracing
+from . import kernels, variables, walks
+from .derivatives import derived
+from .graphs import Graph
+from .nests import is_known
+from .rewriting import Rewriting
+from .runs import Run, Whole, flattened, step_of
+
+
+class Translation(NamedTuple):
+    module: bytes
+    """Serialized HLO. One more result than the program has is false where TF would have raised."""
+    origin: Callable[[str], tuple[str, str]]
+    """TensorFlow's operation and the user's line, for the location of an instruction."""
+
+
+class TensorFlowTracer(Tracer):
+    """A program is one step, a whole graph. The check is shown its nodes as steps of their own."""
+
+    is_unasked = False
+
+    def __init__(self, device: int | None) -> None:
+        self.device = device if tf.config.get_visible_devices("GPU") else None
+        self._place = "CPU:0" if self.device is None else f"GPU:{self.device}"
+        may_round = tf.config.experimental.tensor_float_32_execution_enabled()
+        self.settings = (self.device is not None and may_round,)
+
+    def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
+        if not all(isinstance(spec, Spec) for spec in specs):
+            cause = (
+                "TensorFlow translates only for fixed shapes, and an argument has a symbolic one"
+            )
+            raise blame.refusal(cause, "", "give each axis a fixed length")
+        return isolated(self._trace, derived(function, recipe), specs)
+
+    def _trace(self, function: FlatFunction, specs: Sequence[AnySpec]) -> Program:
+        inputs = [Value(spec) for spec in specs]
+        try:
+            with variables.allowed():
+                concrete = tracing.trace(function, _signature(inputs))
+        except tf.errors.OperatorNotAllowedInGraphError as error:
+            cause = "Python reads a value that depends on the data, as an `if` does"
+            remedy = "use tf.where or tf.cond, have tf.function convert the body"
+            raise blame.refusal(cause, blame.line_of(error), remedy) from error
+        if any(map(tf.is_symbolic_tensor, concrete.captured_inputs)):
+            cause = "it closes over a tensor of another graph"
+            raise blame.refusal(cause, "", "pass the tensor as an argument")
+        whole, outputs = Whole(Graph(concrete)), concrete.structured_outputs
+        if not all(x.shape.is_fully_defined() for x in outputs):
+            rewrite = lambda *arrays: whole.apply(Rewriting(False), list(arrays))  # noqa: E731
+            outputs = tracing.trace(rewrite, _signature(inputs)).structured_outputs
+        results = [Value(Spec(x.shape.as_list(), x.dtype.name)) for x in outputs]
+        return Program(inputs, {}, [Step(whole, tuple(inputs), {}, results, "")], results)
+
+    def purified(self, program: Program) -> Program:
+        return program
+
+    def expand(self, step: Step, function: Callable[..., Any] | None = None) -> Program | None:
+        return None
+
+    def translated(self, program: Program) -> Translation:
+        walk = Rewriting(self.is_unasked)
+
+        def rewrite(*arrays: Array) -> list[Array]:
+            results = _evaluate(program, arrays, walk)
+            flags = [] if is_known(walk.is_valid) else [walk.is_valid]
+            return [tf.convert_to_tensor(x) for x in results + flags]
+
+        def origin(text: str) -> tuple[str, str]:
+            node = walk.node_in(text)
+            return (node.op, node.line) if node else ("an operation", "")
+
+        try:
+            module = isolated(
+                kernels.translated, rewrite, _signature(program.inputs), "hlo_serialized"
+            )
+        except ValueError as error:
+            op, line = origin(str(error))
+            why = re.sub(r"^Failed getting HLO text: '|\s*(\{\{|\[\[|\n)(?s:.*)", "", str(error))
+            why = "" if "unsupported operations" in why else f" ({why.rstrip('.')})"
+            cause = f"TensorFlow cannot translate {op} for XLA{why}"
+            raise blame.refusal(cause, line, "compute it with other operations") from error
+        return Translation(module, origin)
+
+    def run(self, program: Program, inputs: Sequence[Array], witness: Witness) -> list[Array]:
+        return isolated(self._run, program, list(inputs), witness)
+
+    def _run(self, program: Program, inputs: list[Array], witness: Witness) -> list[Array]:
+        found = _evaluate(program, inputs, Run(self.is_unasked, witness))
+        results = [tf.convert_to_tensor(x) for x in found]
+        whole = program.steps[0].operator
+        # No node tells alone whether the lists are right.
+        if isinstance(whole, Whole) and not whole.is_flat and whole.graph.has_lists:
+            flat = [flattened(results)]
+            step = step_of(Whole(whole.graph, is_flat=True), inputs, flat, "")
+            if witness.wants(step):
+                witness.see(step, inputs, flat)
+        return results
+
+    def for_real(self) -> contextlib.AbstractContextManager[object]:
+        block: contextlib.AbstractContextManager[object] = tf.device(self._place)
+        return block
+
+    def placed(self, array: Array) -> Array:
+        with tf.init_scope(), tf.device(self._place):
+            return tf.identity(array)
+
+
+def _signature(values: Sequence[Value]) -> list[Any]:
+    return [tf.TensorSpec(value.spec.shape, value.spec.dtype) for value in values]
+
+
+def _evaluate(program: Program, inputs: Sequence[Array], walk: walks.Walk) -> list[Array]:
+    return programs.evaluate(
+        program, inputs, lambda step, arrays: step.operator.apply(walk, arrays)
+    )
