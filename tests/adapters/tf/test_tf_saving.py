@@ -1,4 +1,4 @@
-"""A SavedModel cannot hold a wrapped call."""
+"""A SavedModel cannot hold a call that is called back."""
 
 import pytest
 import tensorflow as tf
@@ -20,5 +20,5 @@ def test_saving_names_the_call(place, custom_gradients, tmp_path):
     module = tf.Module()
     module.call = tf.function(lambda x: call(x), [tf.TensorSpec([2])], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=custom_gradients)
-    with pytest.raises(ValueError, match="sin: a wrapped call.*Save the weights"):
+    with pytest.raises(ValueError, match='sin: a wrapped call.*route="fused".*save the weights'):
         tf.saved_model.save(module, str(tmp_path), options=options)
