@@ -199,3 +199,9 @@ def asks_at_call_time(captures: Any) -> bool:
     graph.capture_call_time_value(ask, tf.TensorSpec((), tf.int32), key=ask)
     captures.fget(graph).by_ref_external[ask] = ask
     return list(graph.deferred_external_captures) == [ask]
+
+
+def finds_callees(find: Callable[[Any, str], Any]) -> bool:
+    inner = tf.function(lambda: tf.constant(1), autograph=False).get_concrete_function()
+    outer = tf.function(lambda: inner(), autograph=False).get_concrete_function()
+    return bool(find(outer.graph, inner.name.decode()) is inner.graph)

@@ -136,3 +136,20 @@ def make_prunable(operation: Any) -> None:
     """Keeps `tf.function` from running a stateful operation whose results nothing reads."""
     if CAN_PRUNE:
         operation.__class__ = _Prunable
+
+
+def _called_graph(graph: Any, name: str) -> Any:
+    return graph._get_function(name).cached_graph
+
+
+@functools.cache
+def _knows_called_graphs() -> bool:
+    found = probe(
+        "tensorflow", "Graph._get_function", lambda _: expect.finds_callees(_called_graph)
+    )
+    return found is not None
+
+
+def called_graph(graph: Any, name: str) -> Any:
+    """The graph of a function that `graph` calls, whose operations know their lines; or `None`."""
+    return _called_graph(graph, name) if _knows_called_graphs() else None
