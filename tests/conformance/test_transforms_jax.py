@@ -210,3 +210,4 @@ def test_python_numbers_are_differentiated(source, target):
     cube = wrap(source, target)(lambda x: x * x * x)
     assert jax.grad(cube)(2.0) == jax.vjp(cube, 2.0)[1](1.0)[0] == 12
     assert jax.jvp(cube, (2.0,), (1.0,)) == (8, 12)
+    assert_close(jax.vmap(lambda x: jax.jvp(cube, (x,), (1.0,))[1])(JAX.array(X)), 3 * X * X)

@@ -56,7 +56,7 @@ def written_through_views(x):
 
 
 def filled_into_zeros(x):
-    out = torch.zeros(2, 2)
+    out = x.new_zeros(2, 2)
     row = out[1]
     out[0] = x[:2] * x[2:]
     out[1] += x[1:3].sin()
@@ -91,7 +91,7 @@ BODIES = {
     "constants": branching_on_constants,
     "item": lambda x: x.cumsum(0) * x * x.sum().item(),
     "float64": lambda x: (((x.double() + 1e8) - 1e8) * x.cumsum(0)).float(),
-    "int64": lambda x: x * x.cumsum(0) * ((torch.arange(4) + 70000) ** 2 / 2**32),
+    "int64": lambda x: x * x.cumsum(0) * ((torch.arange(4, device=x.device) + 70000) ** 2 / 2**32),
     "complex": lambda x: torch.fft.ifft(torch.fft.fft(x) ** 2 * 1j).imag,
 }
 

@@ -1,5 +1,13 @@
-"""torch's own samples of its operators, through the fused route and against torch itself."""
+"""torch's own samples of its operators, through the fused route and against torch itself.
 
+As a program it runs every entry, or those that are named, and prints the counts.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import multiprocessing
+import sys
 import warnings
 
 import jax
@@ -9,15 +17,16 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import crossgrad as cg
+from support import DEVICE
 
-ENTRIES = {op.full_name: op for op in op_db if op.supports_dtype(torch.float32, "cpu")}
-SAMPLES = 3
+ENTRIES = {op.full_name: op for op in op_db if op.supports_dtype(torch.float32, DEVICE)}
+SAMPLES, LEAST_FUSED = 3, 550
 
 
 def samples_of(entry):
     """The first, the last and the middle one."""
     torch.manual_seed(0)
-    found = list(entry.sample_inputs("cpu", torch.float32))
+    found = list(entry.sample_inputs(DEVICE, torch.float32))
     return [
         found[n] for n in sorted({*np.linspace(0, len(found) - 1, SAMPLES, dtype=int)}) if found
     ]
@@ -32,7 +41,8 @@ def flat_function(entry, sample):
         first, args, kwargs = tree.unflatten([given.get(n, x) for n, x in enumerate(leaves)])
         # This removes what is not unique, such as the signs of eigenvectors.
         result = sample.output_process_fn_grad(entry(first, *args, **kwargs))
-        return [x.to_dense() for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+        found = [torch.as_tensor(result)] if entry.name == "item" else pytree.tree_leaves(result)
+        return [x.to_dense() for x in found if isinstance(x, torch.Tensor)]
 
     return function, [leaves[n].detach().contiguous() for n in places]
 
@@ -41,9 +51,11 @@ def is_dense(leaf):
     return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
 
 
-def tracked_places(entry, sample, tensors):
+def tracked_places(entry, tensors):
     """The operands that torch's own tests differentiate."""
-    if not entry.supports_autograd or not entry.supported_backward_dtypes("cpu") >= {torch.float32}:
+    if not entry.supports_autograd or not entry.supported_backward_dtypes(DEVICE) >= {
+        torch.float32
+    }:
         return []
     return [n for n, x in enumerate(tensors) if x.is_floating_point() or x.is_complex()]
 
@@ -79,9 +91,10 @@ def assert_like(found, expected, what):
 
 def compare(entry, sample):
     function, tensors = flat_function(entry, sample)
-    places = tracked_places(entry, sample, tensors)
-    values, wrt, seeds, gradients = in_torch(function, tensors, places)
     fused = cg.wrap("jax", "torch", route="fused")(function)
+    arrays = cg.convert(tensors, "jax", copy=True)
+    jax.eval_shape(fused, *arrays)
+    values, wrt, seeds, gradients = in_torch(function, tensors, tracked_places(entry, tensors))
 
     def both_passes(arrays, cotangents):
         def of_tracked(*tracked):
@@ -94,7 +107,7 @@ def compare(entry, sample):
         _, pull, results = jax.vjp(of_tracked, *(arrays[n] for n in wrt), has_aux=True)
         return results, [x.conj() for x in pull([x.conj() for x in cotangents])]
 
-    found = jax.jit(both_passes)(*cg.convert((tensors, [*seeds.values()]), "jax", copy=True))
+    found = jax.jit(both_passes)(arrays, cg.convert([*seeds.values()], "jax", copy=True))
     for n, (got, expected) in enumerate(zip(found[0], values, strict=True)):
         if "empty" not in entry.name:
             assert_like(got, expected, f"result {n} of {sample.summary()}")
@@ -105,7 +118,8 @@ def compare(entry, sample):
 def refusal_of(name):
     """`None` if every sample fuses. Raises if one that fuses is wrong."""
     refusal = None
-    with warnings.catch_warnings(), jax.enable_x64(True):
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with warnings.catch_warnings(), jax.enable_x64(True), exact:
         warnings.simplefilter("ignore")
         samples = samples_of(ENTRIES[name])
         for sample in samples:
@@ -114,3 +128,33 @@ def refusal_of(name):
             except cg.FusionError as error:
                 refusal = str(error)
     return refusal if samples else "It has no samples."
+
+
+def outcome_of(name):
+    # XLA's optimiser would take most of the time.
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        refusal = refusal_of(name)
+    except Exception as error:
+        return "wrong", " ".join(f"{type(error).__name__}: {error}".split())[:400]
+    finally:
+        jax.clear_caches()
+    return ("fused", "") if refusal is None else ("refused", refusal.partition("\n")[0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(ENTRIES))
+    parser.add_argument("--processes", type=int, default=2)
+    options, counts = parser.parse_args(), collections.Counter()
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(options.processes, context) as pool:
+        for name, (kind, why) in zip(options.names, pool.map(outcome_of, options.names)):
+            counts[kind] += 1
+            print(kind, name, why, flush=True)
+    print(f"torch {torch.__version__} on {DEVICE}, {len(options.names)} entries: {dict(counts)}")
+    return counts["wrong"] or (len(options.names) == len(ENTRIES) and counts["fused"] < LEAST_FUSED)
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main()))

@@ -21,7 +21,7 @@ from fused_bodies import (
 )
 
 import crossgrad as cg
-from support import assert_close, assert_same, ramp
+from support import DEVICE, assert_close, assert_same, ramp
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -133,7 +133,8 @@ def without_a_rule(x):
         (captured_write, "aten.add_.*wrap_module"),
         (captured_weight, "trainable.*wrap_module"),
         (wide_product, "aten.pow.*jax_enable_x64"),
-        (subnormal, "subnormal"),
+        # XLA keeps such numbers on a GPU.
+        *[(subnormal, "subnormal")] * (DEVICE == "cpu"),
         (without_a_rule, "aten.special_airy_ai.*register_lowering"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -192,7 +193,7 @@ def test_labels_of_32_bits():
         (lambda x, i: F.embedding(i, x[:, None]), -1),
         (lambda x, i: x.gather(0, i.long()), 4),
         (lambda x, i: x.index_add(0, i, x[:2]), 4),
-        (lambda x, i: x[torch.arange(4)[i.long()]], 7),
+        (lambda x, i: x[torch.arange(4, device=i.device)[i.long()]], 7),
     ],
 )
 def test_an_index_that_torch_refuses_gives_nan_in_its_own_row(body, bad):
@@ -207,11 +208,11 @@ def test_a_float64_result_needs_the_64_bit_mode():
 
 
 def test_a_cached_table_stays_a_real_tensor():
-    table = functools.cache(lambda size: torch.arange(size).cos())
+    table = functools.cache(lambda size, device: torch.arange(size, device=device).cos())
     holder = iter([table] * 99)  # Out of the body's reach.
-    body = lambda x: x.cumsum(0) * next(holder)(len(x))
+    body = lambda x: x.cumsum(0) * next(holder)(len(x), x.device)
     assert_close(jax.jit(jax.jacrev(fuse(body)))(X), orders_in_torch(body)[2])
-    assert type(table(4)) is torch.Tensor
+    assert type(table(4, torch.device(DEVICE))) is torch.Tensor
 
 
 def test_python_runs_only_while_it_is_traced(capsys):
@@ -228,7 +229,7 @@ def test_python_runs_only_while_it_is_traced(capsys):
 
 def test_a_changed_option_is_never_stale():
     class Scaled:
-        scale, shift = 2.0, torch.zeros(4)
+        scale, shift = 2.0, torch.zeros(4, device=DEVICE)
 
         def __call__(self, x, options):
             return x * self.scale * options["by"][0] + self.shift

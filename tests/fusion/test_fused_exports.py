@@ -51,9 +51,9 @@ def test_an_export_has_the_bodys_own_gradient_and_needs_no_torch(tmp_path):
 
 
 def written(x):
-    y = torch.zeros(x.shape[0], 6)
+    y = x.new_zeros(x.shape[0], 6)
     y[:, 1:5] = x.sin()
-    return torch.cat([y, y[-1:] * y]).flatten() * torch.arange(12 * x.shape[0])
+    return torch.cat([y, y[-1:] * y]).flatten() * torch.arange(12 * x.shape[0], device=x.device)
 
 
 OPEN_BODIES = {

@@ -14,7 +14,9 @@ ROWS, MATRIX = np.stack([X, 2 * X, -X]), ramp(4, 4, start=-0.4, step=0.06)
 
 
 def layer(math):
-    return lambda x, w: math.tanh(x @ w) * x
+    # Unlike torch, JAX rounds a product to TF32 on a GPU.
+    options = {"precision": "highest"} if math is jnp else {}
+    return lambda x, w: math.tanh(math.matmul(x, w, **options)) * x
 
 
 def loss_of(f):

@@ -88,7 +88,7 @@ def test_a_write_that_no_operator_shows_is_noticed():
     def body(x):
         scale = torch.ones(3)
         scale.numpy()[1] = 5
-        return x * scale
+        return x * scale.to(x.device)
 
     with pytest.raises(cg.FusionError, match="another result than a real run"):
         fuse(body)(SQUARE)

@@ -1,6 +1,6 @@
 """A checkpoint replays a call on the GPU, and checks it there. The conformance suite has more."""
 
-import itertools
+import time
 
 import jax
 import pytest
@@ -39,9 +39,8 @@ def test_a_cuda_generator_is_replayed(own):
     ("source", "target", "run"), [("torch", "jax", in_torch), ("jax", "torch", in_jax)]
 )
 def test_a_second_run_that_differs_is_an_error(source, target, run):
-    counter = itertools.count(1)
     # The result is strided, and so is its sample.
-    drifting = cg.wrap(source, target)(lambda x: (x * x * next(counter)).T)
+    drifting = cg.wrap(source, target)(lambda x: (x * x * (time.perf_counter_ns() % 1000003)).T)
     with pytest.raises(Exception) as caught:
         run(lambda x: drifting(x).T)
     assert "another result" in error_text(caught.value)

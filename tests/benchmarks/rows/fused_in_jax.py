@@ -111,7 +111,7 @@ def measure_lowering(settings, build, doubled=None):
     return figures
 
 
-ROWS = [Row(f"fused/{name.replace(' ', '-')}/jax-torch", measure, (name,)) for name in PROGRAMS]
+ROWS = [Row(f"fused/{name}/jax-torch", measure, (name,)) for name in PROGRAMS]
 # Each has a process of its own, since a second model would find its operators checked.
 ROWS += [
     Row(f"lowering/{name}", measure_lowering, builds, ("cpu",), (("CROSSGRAD_BENCH_MODEL", name),))

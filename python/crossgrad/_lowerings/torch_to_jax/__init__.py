@@ -42,12 +42,20 @@ def register(operator: object, rule: Callable[..., Any]) -> None:
 
 
 def lower(program: Program, tracer: Any, seed: int | None) -> FlatFunction:
+    if seed is None and (step := next((x for x in program.steps if x.draw is not None), None)):
+        raise _keyless(step)
+
     def function(*arrays: Array) -> list[Array]:
         known = sizes.bound([value.spec for value in program.inputs], [x.shape for x in arrays])
         run = _Run(tracer, None if seed is None else arrays[seed], known)
         return run.guarded(run.evaluate(program, arrays))
 
     return function
+
+
+def _keyless(step: Step) -> FusionError:
+    remedy = "pass the numbers in, use crossgrad.wrap_module, whose state has a key"
+    return blame.refusal(f"{step.operator} draws random numbers from no key", step.line, remedy)
 
 
 def refuse_overflow(program: Program, setting: str) -> None:
@@ -174,8 +182,7 @@ class _Run:
     def _key(self, step: Step) -> Array:
         first = self._outer[0] if self._outer else step
         if self._seed is None or first.draw is None:
-            remedy = "pass the numbers in, use crossgrad.wrap_module, whose state has a key"
-            raise self._refusal(step, f"{first.operator} draws random numbers from no key", remedy)
+            raise _keyless(first)
         key = jax.random.wrap_key_data(self._seed.astype(jnp.uint32), impl="threefry2x32")
         return jax.random.fold_in(jax.random.fold_in(key, first.draw), next(self._keys))
 

@@ -88,7 +88,8 @@ class Comparison:
             }
             given = [samples.handed_to(self._leg, array) for array in fresh.values()]
             try:
-                expected = samples.on_host(self._leg.tracer.run(alone, given, Blind()))
+                with self._leg.tracer.for_real():
+                    expected = samples.on_host(self._leg.tracer.run(alone, given, Blind()))
             except Exception:  # The operator refuses this data.
                 continue
             (found,) = self._by_rules([(step, [fresh[value] for value in operands])])

@@ -195,7 +195,7 @@ def _batched(op: Op, arrays: Sequence[Array], dims: Sequence[int | None], size: 
 
 
 def _call_batch(axis: Any, arrays: Any, dims: Any, *, op: Op, role: Role) -> Any:
-    start = int(role.replays)
+    start, arrays = int(role.replays), concrete(arrays)
     tickets = [_key_rows(*placed) for placed in zip(arrays[:start], dims)]
     if all(dim is None for dim in dims[start:]):
         results = call_p.bind(*tickets, *arrays[start:], op=op, role=role)
@@ -214,7 +214,7 @@ def _derivative_batch(axis: Any, arrays: Any, dims: Any, *, op: Op, **layout: An
     if all(dim is None for dim in dims):
         results = derivative_p.bind(*arrays, op=op, **layout)
         return results, [None] * len(results)
-    start = 1 + layout["witnesses"]
+    start, arrays = 1 + layout["witnesses"], concrete(arrays)
     op, moved, result_axes = _batched(op, arrays[start:], dims[start:], axis.size)
     call_axis = 0 if any(dim is not None for dim in dims[start : start + op.primals]) else None
     key = _key_rows(arrays[0], dims[0])

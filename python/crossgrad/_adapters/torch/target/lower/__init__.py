@@ -19,6 +19,7 @@ from ..modes import recording
 from .branches import TakenBranches
 from .derivatives import derived
 from .guards import Guards
+from .host_first import HostFirst
 from .recorder import Layout, Recorder
 
 _expansions: dict[Hashable, Program | None] = {}
@@ -105,7 +106,8 @@ class TorchTracer(Tracer):
 
     @contextlib.contextmanager
     def for_real(self) -> Iterator[None]:
-        with _portable_kernels(), TakenBranches():
+        guard = contextlib.nullcontext() if self.device is None else HostFirst()
+        with _portable_kernels(), TakenBranches(), guard:
             yield
 
     def placed(self, array: Array) -> Array:

@@ -171,6 +171,8 @@ class Recorder(_Mode):
             if (cause := _NEEDS_DATA.get(type(error).__name__)) is None:
                 raise
             self.refuse(cause.format(func), None if "kernel" in cause else _USE_MASKS)
+        if self._symbols is not None and "convolution" in func.__name__:
+            self._symbols.forget_limits()
         self._overwritten.update(map(_storage, real))
         if not real:
             return results
@@ -196,6 +198,8 @@ class Recorder(_Mode):
     def _new(self, tensor: Array) -> Value:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             self.refuse("it uses a tensor that is not dense", "call to_dense() outside the body")
+        if tensor.dtype is torch.complex32:
+            self.refuse("it uses complex32, which XLA lacks", "use complex64")
         self._values[id(tensor)] = tensor, (value := self._described(tensor))
         return value
 

@@ -60,6 +60,12 @@ class Symbols(dict[str, Any]):
     def _text(self, expression: Any) -> str:
         return re.sub(r"\w+", lambda word: self._words.get(word[0], word[0]), str(expression))
 
+    def forget_limits(self) -> None:
+        """Drops the new upper bounds, by which an operator has only chosen a kernel."""
+        guards = self.environment.guards
+        while self._guards < len(guards) and "<" in str(guards[self._guards].expr):
+            self._guards += 1
+
     def assumption(self) -> tuple[str, str] | None:
         """The cause and the remedy, if the trace has just taken a path that some lengths do not."""
         guards, self._guards = self.environment.guards[self._guards :], len(self.environment.guards)
