@@ -35,6 +35,12 @@ with contextlib.suppress(ImportError):
     importlib.import_module("drjit")
 
 
+@pytest.fixture(autouse=True)
+def on_its_route(request, monkeypatch):
+    if request.node.get_closest_marker("fused"):
+        monkeypatch.setattr("bodies.ROUTE", "fused")
+
+
 @pytest.fixture
 def x64():
     """JAX's 64-bit mode, on in every thread for the length of a test."""

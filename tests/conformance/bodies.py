@@ -11,9 +11,12 @@ from support import DRJIT, JAX, RULE_TARGETS, TF, TORCH, error_text, ramp
 
 X, W = ramp(3), ramp(3, start=1.1, step=-0.4)
 
+ROUTE = "auto"
+"""It is "fused" while a case with that mark runs."""
+
 
 def wrap(source, target, **options):
-    return cg.wrap(source.name, target.name, **options)
+    return cg.wrap(source.name, target.name, **{"route": ROUTE, **options})
 
 
 def curve(f, x, w):

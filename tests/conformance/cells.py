@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 import re
 
 import pytest
@@ -34,6 +35,21 @@ XLA = TensorFlowWithXla("cpu")
 COMPILED_PAIRS = [pair for pair in ALL_PAIRS if pair[0] is not DRJIT]
 COMPILED_PAIRS += [(XLA, target) for _, target in from_source(TF)]
 """The directions whose source has a compiler. TensorFlow's two count as two sources."""
+
+
+FUSED_SECTION = "The fused route"
+FUSES_ALL = os.environ.get("CROSSGRAD_TEST_OPERATORS") == "all"
+
+
+def _can_fuse(pair):
+    return all(side.name in ("torch", "jax", "tf") for side in pair)
+
+
+def _on_routes(values, label, fuses):
+    """A case, and the same on the fused route."""
+    yield pytest.param(*values, id=label)
+    if fuses and _can_fuse(values[:2]):
+        yield pytest.param(*values, id=f"{label}-fused", marks=pytest.mark.fused)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +93,12 @@ def _parametrize(names, cases, **options):
     return pytest.mark.parametrize(names, cases, **options) if cases else lambda test: None
 
 
-def cells(section, row, pairs=PAIRS, *, limits=(), **axes):
+def cells(section, row, pairs=PAIRS, *, limits=(), fused=None, **axes):
     """Runs a test for each (source, target) and each combination of the `axes`.
 
     `row` is formatted with the case. An axis that is a dict gives its keys to the row and to the
-    limits, and its values to the test.
+    limits, and its values to the test. With `fused="on request"` the cases also take the fused route under
+    `make test-operators`, and with `fused="always"` in every run, which gives them a second row.
     """
 
     def decorate(test):
@@ -93,7 +110,11 @@ def cells(section, row, pairs=PAIRS, *, limits=(), **axes):
             label = "-".join(re.sub(r"\W+", "_", str(part)).strip("_") for part in case.values())
             where = section, row.format(**case), *map(str, pair)
             CELLS.append(Cell(f"{test.__name__}[{label}]", *where, limit and limit.reason))
-            cases.append(pytest.param(*case.values(), id=label))
+            fuses = fused == "always" or (fused is not None and FUSES_ALL)
+            cases += _on_routes(list(case.values()), label, fuses)
+            if fused == "always" and _can_fuse(pair):
+                name = f"{test.__name__}[{label}-fused]"
+                CELLS.append(Cell(name, FUSED_SECTION, *where[1:], limit and limit.reason))
 
         @functools.wraps(test)
         def run(**arguments):
@@ -117,6 +138,8 @@ def cells(section, row, pairs=PAIRS, *, limits=(), **axes):
     return decorate
 
 
-def directions(pairs=PAIRS):
+def directions(pairs=PAIRS, *, fused=None):
     """Runs a test for each (source, target), with no row in the table."""
-    return _parametrize(("source", "target"), pairs, ids=str)
+    fuses = fused == "always" or (fused is not None and FUSES_ALL)
+    cases = [case for pair in pairs for case in _on_routes(pair, "-".join(map(str, pair)), fuses)]
+    return _parametrize(("source", "target"), cases)

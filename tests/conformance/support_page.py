@@ -39,6 +39,7 @@ SECTIONS = {
     "Dtypes": "A column is a source.",
     "Compiled code": "A column is a source's compiler.",
     "Higher orders": "A column is a source. Dr.Jit itself takes first derivatives only.",
+    "The fused route": "A column is a source. The targets are the other two of these three.",
     "torch as source": "A column is a target.",
     "JAX as source": "A column is a target. Transforms are tested eagerly and under `jit`.",
     "TensorFlow as source": "A column is a target. A tape may be inside or outside the function.",

@@ -38,7 +38,7 @@ class Box:
         self.value = value
 
 
-@cells(EAGER, "Nested arguments, keywords and methods", mode=MODES)
+@cells(EAGER, "Nested arguments, keywords and methods", mode=MODES, fused="on request")
 def test_trees_keep_their_structure(source, target, mode):
     token = object()
 
@@ -69,7 +69,7 @@ def test_trees_keep_their_structure(source, target, mode):
     assert_close(source.derivative(mode, call, *primals), source.derivative(mode, native, *primals))
 
 
-@directions()
+@directions(fused="on request")
 def test_keywords_in_any_order(source, target):
     @wrap(source, target)
     def combine(a, b, offset=1):
@@ -86,7 +86,7 @@ def test_keywords_in_any_order(source, target):
         assert_close(source.jvp(call, [source.array([3]), source.array([4])], [zero, one])[1], [5])
 
 
-@directions()
+@directions(fused="on request")
 def test_other_results_arrive_in_forward_mode(source, target):
     def call(x):
         number, text, tripled = wrap(source, target)(lambda x: (4, "four", 3 * x))(x)
@@ -96,7 +96,7 @@ def test_other_results_arrive_in_forward_mode(source, target):
     assert_close(source.jvp(call, [source.array(X)], [source.array(W)]), [3 * X, 3 * W])
 
 
-@directions(ALL_PAIRS)
+@directions(ALL_PAIRS, fused="on request")
 def test_shapes_statics_and_result_trees_change_between_calls(source, target):
     @wrap(source, target)
     def scale(x, factor):
@@ -109,7 +109,7 @@ def test_shapes_statics_and_result_trees_change_between_calls(source, target):
     assert_close(scale(source.array(X), 1), [X])
 
 
-@directions(ALL_PAIRS)
+@directions(ALL_PAIRS, fused="on request")
 def test_calls_with_no_array_on_one_side(source, target):
     assert wrap(source, target)(lambda x: None)(source.array(X)) is None
     made = wrap(source, target)(lambda size: target.array(ramp(size)))(3)
@@ -134,7 +134,7 @@ def register_box(f):
     return cls
 
 
-@cells(EAGER, "Either side's registered containers", side=["source", "target"])
+@cells(EAGER, "Either side's registered containers", side=["source", "target"], fused="on request")
 def test_registered_containers(source, target, side):
     cls = register_box(source if side == "source" else target)
     square = wrap(source, target)(lambda box: cls(box.value * box.value))
@@ -161,14 +161,14 @@ def test_dict_subclasses_keep_their_type(source, target):
     assert_same([out[0]["a"], out[1][2]], [W, X])
 
 
-@directions(from_source(TORCH, pairs=PAIRS))
+@directions(from_source(TORCH, pairs=PAIRS), fused="on request")
 def test_a_parameter_beside_a_plain_tensor(source, target):
     w, b = TORCH.module.nn.Parameter(TORCH.array(W)), TORCH.array(X).requires_grad_()
     wrap(source, target)(lambda p: p["w"] * p["w"] + 3 * p["b"])({"w": w, "b": b}).sum().backward()
     assert_close([w.grad, b.grad], [2 * W, [3, 3, 3]])
 
 
-@directions(from_source(TF, pairs=PAIRS))
+@directions(from_source(TF, pairs=PAIRS), fused="on request")
 def test_tf_and_keras_variables_are_arrays(source, target):
     variables = [TF.module.Variable(W), TF.module.keras.Variable(X)]
     with TF.module.GradientTape() as tape:
@@ -209,7 +209,7 @@ def test_a_drjit_body_returns_flat_and_nested_arrays(source, target):
     assert_close(source.jvp(total, [x], [source.array([1, -3])]), [27, -18])
 
 
-@directions()
+@directions(fused="on request")
 def test_the_targets_own_arrays_pass_untouched(source, target):
     w = target.array(W)
 
@@ -221,7 +221,7 @@ def test_the_targets_own_arrays_pass_untouched(source, target):
     assert_close(source.grad(lambda x: body(x, w), source.array(X)), W)
 
 
-@directions(from_source(JAX, TF, pairs=PAIRS))
+@directions(from_source(JAX, TF, pairs=PAIRS), fused="on request")
 def test_numpy_arrays_count_as_arrays_of_jax_and_tf(source, target):
     @wrap(source, target)
     def body(x, w):

@@ -12,7 +12,7 @@ from support import DRJIT, JAX, MODES, PAIRS, TF, TORCH, assert_close, assert_sa
 EAGER = "Eager calls"
 
 
-@cells(EAGER, "Values, and {mode} mode", mode=MODES)
+@cells(EAGER, "Values, and {mode} mode", mode=MODES, fused="always")
 def test_derivatives_equal_native_ones(source, target, mode):
     def layer(f, matrix, x):
         hidden = f.sin(f.matvec(matrix, x))
@@ -82,7 +82,7 @@ MEANS = {
 }
 
 
-@directions(ALL_PAIRS)
+@directions(ALL_PAIRS, fused="on request")
 def test_the_sources_other_means(source, target):
     for means in MEANS[source]:
         actual = means(wrapped_curve(source, target), source.array(X), source.array(W))
@@ -98,14 +98,14 @@ def check_curve(source, fn, modes=MODES):
     assert_close(fn(*primals), expected[0])
 
 
-@cells(EAGER, "Compiled bodies", to_target(JAX, TF, TORCH, pairs=PAIRS))
+@cells(EAGER, "Compiled bodies", to_target(JAX, TF, TORCH, pairs=PAIRS), fused="on request")
 def test_compiled_bodies(source, target):
     if target is TORCH:
         target.module.compiler.reset()
     check_curve(source, wrap(source, target)(target.compile(lambda x, w: curve(target, x, w))))
 
 
-@cells(EAGER, "Compiled bodies", to_target(TF))
+@cells(EAGER, "Compiled bodies", to_target(TF), fused="on request")
 def test_xla_bodies_with_control_flow(source, target):
     def body(x, w):
         step = lambda count, total: (count + 1, total + curve(TF, x, w) / 2)
@@ -117,7 +117,7 @@ def test_xla_bodies_with_control_flow(source, target):
     check_curve(source, wrap(source, target)(TF.compile(body, jit_compile=True)))
 
 
-@directions(from_source(TORCH, pairs=to_target(JAX, TF)))
+@directions(from_source(TORCH, pairs=to_target(JAX, TF)), fused="on request")
 def test_compiled_bodies_see_each_calls_other_arguments(source, target):
     def body(tree, scale, power, w):
         ((key, x),) = tree.items()
@@ -156,7 +156,7 @@ def test_nested_wraps(source, target):
     check_curve(source, wrap(source, target)(lambda x, w: 2 * inner(x, w) - curve(target, x, w)))
 
 
-@directions()
+@directions(fused="on request")
 def test_each_backward_pass_uses_its_own_cotangent(source, target):
     matrix = source.array([[1, 2], [3, 4], [5, 6]])
     product = wrap(source, target)(target.matvec)
@@ -167,7 +167,7 @@ def test_each_backward_pass_uses_its_own_cotangent(source, target):
     assert_close(seed, [1, 0, -2])
 
 
-@directions()
+@directions(fused="on request")
 def test_calls_in_flight_keep_their_own_residuals(source, target):
     def chain(fn):
         return lambda x, w: fn(fn(x, w), x) + fn(w, w)
@@ -186,7 +186,13 @@ NO_COMPLEX = Limit(
 )
 
 
-@cells(EAGER, "Complex derivatives", from_source(TORCH, JAX, TF, pairs=PAIRS), limits=[NO_COMPLEX])
+@cells(
+    EAGER,
+    "Complex derivatives",
+    from_source(TORCH, JAX, TF, pairs=PAIRS),
+    limits=[NO_COMPLEX],
+    fused="on request",
+)
 def test_complex_derivatives_follow_the_callers_convention(source, target):
     def parts(f):
         return f.module.math if f is TF else f.math
@@ -207,7 +213,7 @@ def test_complex_derivatives_follow_the_callers_convention(source, target):
         assert_close(source.derivative(mode, wrapped, *primals), expected)
 
 
-@cells(EAGER, "The target's custom derivative rules", mode=MODES)
+@cells(EAGER, "The target's custom derivative rules", mode=MODES, fused="always")
 def test_custom_rules_of_the_target_are_honoured(source, target, mode):
     body = with_custom_rule(target, lambda x: x * x, lambda seed: 7 * seed)
     x = source.array(X)
@@ -226,7 +232,7 @@ def test_no_gradient_is_computed_for_an_untracked_input(source, target):
     assert not asked
 
 
-@directions()
+@directions(fused="on request")
 @pytest.mark.parametrize("mode", MODES)
 def test_outputs_that_depend_on_no_input(source, target, mode):
     def body(f, x, unused):
@@ -238,7 +244,7 @@ def test_outputs_that_depend_on_no_input(source, target, mode):
     assert_close(source.derivative(mode, wrapped, *primals), expected)
 
 
-@directions()
+@directions(fused="on request")
 def test_a_body_that_returns_its_argument(source, target):
     once, twice = wrap(source, target)(lambda x: x), wrap(source, target)(lambda x: (x, x))
     for _ in range(2):

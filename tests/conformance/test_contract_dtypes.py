@@ -42,7 +42,7 @@ def extremes(dtype):
     return (values * (1 - 2j) if "complex" in dtype else values).astype(numpy_dtype(dtype))
 
 
-@cells(DTYPES, "{group}", ALL_PAIRS, group=GROUPS, limits=LACKING)
+@cells(DTYPES, "{group}", ALL_PAIRS, group=GROUPS, limits=LACKING, fused="on request")
 def test_dtypes_are_kept(source, target, group, x64):
     if group[0] not in (*source.dtypes, *target.dtypes):
         pytest.skip("Neither side can make such an array.")
@@ -60,7 +60,7 @@ def test_dtypes_are_kept(source, target, group, x64):
         assert_same(source.numpy(out), values)
 
 
-@directions()
+@directions(fused="on request")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_mask_beside_data_of_each_precision(source, target, mode, x64):
     keep = np.array([True, False, True])
@@ -77,7 +77,7 @@ def test_a_mask_beside_data_of_each_precision(source, target, mode, x64):
             )
 
 
-@directions()
+@directions(fused="on request")
 @pytest.mark.parametrize("mode", MODES)
 def test_integers_travel_beside_tracked_floats(source, target, mode):
     indices = source.array([2, 0, 2], "int32")
@@ -93,7 +93,7 @@ def test_integers_travel_beside_tracked_floats(source, target, mode):
     assert_close(source.derivative(mode, call, x), expected)
 
 
-@directions()
+@directions(fused="on request")
 def test_a_gradient_has_its_inputs_dtype(source, target):
     narrow = wrap(source, target)(lambda x: target.cast(2 * x, "float16"))
     assert_same(source.grad(narrow, source.array(X)), np.float32([2, 2, 2]))
@@ -128,20 +128,20 @@ def test_64_bit_numpy_arguments_are_never_rounded_in_silence(source, target, val
         wrap(source, target)(lambda x: x)(np.array([value]))
 
 
-@directions(to_target(JAX))
+@directions(to_target(JAX), fused="on request")
 def test_int64_labels_that_fit_just_work(source, target):
     labels = source.array([2, 0, 2], "int64")
     pick = wrap(source, target)(lambda x, labels: x[labels] * labels)
     assert_close(source.grad(lambda x: pick(x, labels), source.array(X)), [0, 0, 4])
 
 
-@directions(from_source(JAX))
+@directions(from_source(JAX), fused="on request")
 def test_int64_results_that_fit_just_work(source, target):
     out = wrap(source, target)(lambda x: target.array([2, -1], "int64"))(JAX.array(X))
     assert_same(out, np.int32([2, -1]))
 
 
-@directions(to_target(JAX))
+@directions(to_target(JAX), fused="on request")
 def test_64_bit_mode_is_read_on_each_call(source, target):
     wrapped = wrap(source, target)(JAX.compile(lambda x: x * x))
     x = source.array(W, "float64")

@@ -124,7 +124,12 @@ def torch_views():
     }
 
 
-@cells(EAGER, "Strided, broadcast, 0-d and empty arrays", from_source(TORCH, pairs=PAIRS))
+@cells(
+    EAGER,
+    "Strided, broadcast, 0-d and empty arrays",
+    from_source(TORCH, pairs=PAIRS),
+    fused="on request",
+)
 def test_views_as_inputs_and_seeds(source, target):
     body = lambda f, x: x * x * f.sum(x)
     wrapped = wrap(source, target)(lambda x: body(target, x))
@@ -138,7 +143,7 @@ def test_views_as_inputs_and_seeds(source, target):
             assert_close(TORCH.jvp(wrapped, [view], [view]), expected)
 
 
-@cells(EAGER, "Strided, broadcast, 0-d and empty arrays", to_target(TORCH))
+@cells(EAGER, "Strided, broadcast, 0-d and empty arrays", to_target(TORCH), fused="on request")
 def test_views_as_results_and_gradients(source, target):
     views = torch_views()
     out = wrap(source, target)(lambda x: views)(source.array(X))
@@ -149,7 +154,7 @@ def test_views_as_results_and_gradients(source, target):
     assert_close(pullback((source.array(5), source.array(ramp(3, 2)))), [[5, 5, 5], ramp(3, 2).T])
 
 
-@directions([pair for pair in ALL_PAIRS if TORCH in pair and DRJIT not in pair])
+@directions([pair for pair in ALL_PAIRS if TORCH in pair and DRJIT not in pair], fused="on request")
 def test_lazily_conjugated_tensors(source, target):
     z = (X + 1j * W).astype("complex64")
     if source is TORCH:
@@ -170,7 +175,7 @@ def test_numpy_views_as_arguments(source, target):
         assert_same(wrapped(views), [2 * view for view in views])
 
 
-@cells(EAGER, "Strided, broadcast, 0-d and empty arrays", mode=MODES)
+@cells(EAGER, "Strided, broadcast, 0-d and empty arrays", mode=MODES, fused="on request")
 def test_empty_and_scalar_arrays(source, target, mode):
     primals = [source.array(ramp(*shape)) for shape in [(0,), (3, 0), ()]]
     double = lambda *arrays: tuple(array + array for array in arrays)
@@ -182,7 +187,13 @@ def test_empty_and_scalar_arrays(source, target, mode):
 WRITABLE = to_target(TORCH, DRJIT, *RULE_TARGETS)
 
 
-@cells(EAGER, "Bodies that write to their arguments", to_target(TORCH, DRJIT), mode=MODES)
+@cells(
+    EAGER,
+    "Bodies that write to their arguments",
+    to_target(TORCH, DRJIT),
+    mode=MODES,
+    fused="on request",
+)
 def test_a_body_that_writes_to_its_argument(source, target, mode):
     @wrap(source, target)
     def fourth_power(x):
@@ -219,7 +230,7 @@ def test_a_body_that_assigns_to_an_entry(source, target):
         assert_close([body(x), x], [[10, 2], [1, 2]])
 
 
-@directions(to_target(TORCH))
+@directions(to_target(TORCH), fused="on request")
 def test_an_in_place_relu_as_first_layer(source, target):
     relu = wrap(source, target)(TORCH.module.nn.ReLU(inplace=True))
     # The first call changes no value, though it writes.
@@ -291,7 +302,7 @@ def test_other_sources_edits_before_the_backward_pass(source, target):
         assert_close(pullback(source.array([1, 1, 1])), [W * np.exp(X * W)])
 
 
-@directions(from_source(TORCH, DRJIT))
+@directions(from_source(TORCH, DRJIT), fused="on request")
 def test_editing_a_result_changes_no_other_array(source, target):
     @wrap(source, target)
     def views(x):
@@ -319,7 +330,7 @@ def test_torch_notices_an_edit_through_a_returned_argument(source, target):
             assert_close(leaf.grad, 2 * X)
 
 
-@directions(from_source(TORCH, pairs=to_target(JAX, TF, DRJIT)))
+@directions(from_source(TORCH, pairs=to_target(JAX, TF, DRJIT)), fused="on request")
 def test_editing_a_result_leaves_the_targets_constants_alone(source, target):
     constant = target.array(W)
     wrapped = wrap(source, target)(lambda x: (constant, target.array(1.5)))

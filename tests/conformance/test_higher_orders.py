@@ -42,12 +42,21 @@ def native(modes):
     return run(TORCH, modes, native_curve(TORCH))
 
 
-@cells(SECTION, "Second, in any mix of modes", NESTING, modes=SECOND, limits=FIRST_ORDER)
+@cells(
+    SECTION,
+    "Second, in any mix of modes",
+    NESTING,
+    modes=SECOND,
+    limits=FIRST_ORDER,
+    fused="on request",
+)
 def test_second_order(source, target, modes):
     assert_close(run(source, modes, wrapped_curve(source, target)), native(modes))
 
 
-@cells(SECTION, "Third, in mixed modes", NESTING, modes=THIRD, limits=FIRST_ORDER)
+@cells(
+    SECTION, "Third, in mixed modes", NESTING, modes=THIRD, limits=FIRST_ORDER, fused="on request"
+)
 def test_third_order(source, target, modes):
     assert_close(run(source, modes, wrapped_curve(source, target)), native(modes))
 
@@ -58,18 +67,22 @@ def test_third_order(source, target, modes):
     from_source(JAX, TF),
     modes=[SECOND[1], THIRD[0]],
     limits=FIRST_ORDER,
+    fused="on request",
 )
 def test_compiled_higher_orders(source, target, modes):
     assert_close(run(source, modes, wrapped_curve(source, target), source.compile), native(modes))
 
 
-@directions([pair for pair in COMPILED_PAIRS if str(pair[0]) == "xla" and pair[1] in (TORCH, JAX)])
+@directions(
+    [pair for pair in COMPILED_PAIRS if str(pair[0]) == "xla" and pair[1] in (TORCH, JAX)],
+    fused="on request",
+)
 def test_second_order_with_xla(source, target):
     actual = run(source, SECOND[0], wrapped_curve(source, target), source.compile)
     assert_close(actual, native(SECOND[0]))
 
 
-@directions([pair for pair in CAPABLE if pair[1] is not TORCH])
+@directions([pair for pair in CAPABLE if pair[1] is not TORCH], fused="on request")
 def test_second_order_of_a_compiled_body(source, target):
     wrapped = wrap(source, target)(target.compile(lambda x, w: curve(target, x, w)))
     for modes in SECOND[:2]:
@@ -82,7 +95,7 @@ def test_second_order_through_nested_wraps(source, target):
     assert_close(run(source, SECOND[0], wrapped), native(SECOND[0]))
 
 
-@directions(CAPABLE)
+@directions(CAPABLE, fused="on request")
 def test_second_order_of_a_linear_body_is_zero(source, target):
     wrapped = wrap(source, target)(lambda x, w: x * w)
     assert_close(run(source, SECOND[0], wrapped), run(TORCH, SECOND[0], lambda x, w: x * w))
@@ -103,7 +116,7 @@ def test_second_derivatives_use_the_primals_mask(source, target):
     assert_close(actual, differentiate(TORCH, SECOND[0], lambda x: mask * x**3)(TORCH.array(x)))
 
 
-@directions(CAPABLE)
+@directions(CAPABLE, fused="on request")
 def test_complex_second_order(source, target):
     def body(f, z):
         return z * z * (f.module.math if f is TF else f.math).conj(z)
@@ -115,7 +128,7 @@ def test_complex_second_order(source, target):
         assert_close(differentiate(source, modes, wrapped)(z), expected)
 
 
-@directions(CAPABLE)
+@directions(CAPABLE, fused="on request")
 @pytest.mark.parametrize("modes", SECOND[:3])
 def test_mixed_partial_derivatives(source, target, modes):
     """The outer derivative is for an input that the inner one does not track."""
@@ -128,7 +141,7 @@ def test_mixed_partial_derivatives(source, target, modes):
     assert_close(mixed(source, wrapped_curve(source, target)), mixed(TORCH, native_curve(TORCH)))
 
 
-@directions(CAPABLE)
+@directions(CAPABLE, fused="always")
 def test_a_stopped_gradient_stays_stopped_at_second_order(source, target):
     body = lambda f, x, w: curve(f, x, w) * f.stop_gradient(x)
     actual = run(source, SECOND[0], wrap(source, target)(functools.partial(body, target)))

@@ -99,22 +99,24 @@ def native(transform):
     return apply(transform, native_curve(JAX), jit=True)
 
 
-@cells(SECTION, "{transform}", FROM_JAX, transform=TRANSFORMS, how=["eager", "jit"])
+@cells(
+    SECTION, "{transform}", FROM_JAX, transform=TRANSFORMS, how=["eager", "jit"], fused="on request"
+)
 def test_transforms(source, target, transform, how):
     assert_close(apply(transform, wrapped_curve(source, target), how == "jit"), native(transform))
 
 
-@cells(SECTION, "{transform}", FROM_JAX, transform=STAGED)
+@cells(SECTION, "{transform}", FROM_JAX, transform=STAGED, fused="on request")
 def test_transforms_that_stage(source, target, transform):
     assert_close(apply(transform, wrapped_curve(source, target), jit=False), native(transform))
 
 
-@cells(SECTION, "`hessian`", FROM_JAX, how=["eager", "jit"], limits=FIRST_ORDER)
+@cells(SECTION, "`hessian`", FROM_JAX, how=["eager", "jit"], limits=FIRST_ORDER, fused="on request")
 def test_hessian(source, target, how):
     assert_close(apply(hessian, wrapped_curve(source, target), how == "jit"), native(hessian))
 
 
-@directions(FROM_JAX)
+@directions(FROM_JAX, fused="on request")
 def test_an_empty_batch(source, target):
     batched = JAX.module.vmap(wrapped_curve(source, target), (0, None))
     assert_close(batched(JAX.array(ramp(0, 3)), JAX.array(W)), ramp(0, 3))
@@ -187,7 +189,7 @@ def test_each_rows_gradient_uses_that_rows_mask(source, target, transform):
     assert out[0].tolist() != out[1].tolist()
 
 
-@directions(from_source(JAX, pairs=PAIRS))
+@directions(from_source(JAX, pairs=PAIRS), fused="on request")
 def test_batches_of_trees_with_integers_and_constants(source, target):
     def body(f, tree, w):
         return f.take(tree["x"], tree["at"]), tree["at"] + tree["at"], w * w, f.array([7])
@@ -203,7 +205,7 @@ def test_batches_of_trees_with_integers_and_constants(source, target):
     assert_close(step(wrapped, x, w), step(functools.partial(body, JAX), x, w))
 
 
-@directions(from_source(JAX, pairs=PAIRS))
+@directions(from_source(JAX, pairs=PAIRS), fused="on request")
 def test_python_numbers_are_differentiated(source, target):
     import jax
 

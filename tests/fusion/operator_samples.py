@@ -48,7 +48,8 @@ def flat_function(entry, sample):
 
 
 def is_dense(leaf):
-    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
+    is_there = isinstance(leaf, torch.Tensor) and leaf.device.type == DEVICE
+    return is_there and leaf.layout is torch.strided
 
 
 def tracked_places(entry, tensors):
@@ -91,6 +92,10 @@ def assert_like(found, expected, what):
 
 def compare(entry, sample):
     function, tensors = flat_function(entry, sample)
+    try:
+        function(*(x.clone() for x in tensors))
+    except RuntimeError as error:
+        raise cg.FusionError(f"torch itself refuses a copy of the sample: {error}") from error
     fused = cg.wrap("jax", "torch", route="fused")(function)
     arrays = cg.convert(tensors, "jax", copy=True)
     jax.eval_shape(fused, *arrays)

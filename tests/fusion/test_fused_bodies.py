@@ -156,13 +156,10 @@ def test_a_refusal_names_the_cause_the_line_and_a_remedy(body, words):
 
 def test_a_backward_operator_is_blamed_on_the_line_that_it_differentiates():
     def body(x):
-        y = torch.pdist(x.reshape(2, 2), 3)  # here
+        y = F.embedding_bag(x.argsort()[None], x[:, None], scale_grad_by_freq=True)  # here
         return y.sum()
 
-    cg.register_lowering(
-        torch.ops.aten._pdist_forward, lambda x, p: jnp.linalg.norm(x[:1] - x[1:], p, 1)
-    )
-    with pytest.raises(cg.FusionError, match=r"(?s)_pdist_backward.*# here"):
+    with pytest.raises(cg.FusionError, match=r"(?s)_embedding_bag_backward.*# here"):
         jax.jit(jax.grad(fuse(body)))(X)
 
 

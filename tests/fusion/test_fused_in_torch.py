@@ -5,12 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from torch import func
-from torch.autograd import forward_ad, functional
-from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
-
-import crossgrad as cg
 from jax_bodies_for_torch import (
     assert_as_jax,
     branched,
@@ -21,6 +15,12 @@ from jax_bodies_for_torch import (
     scanned,
     tensor,
 )
+from torch import func
+from torch.autograd import forward_ad, functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import crossgrad as cg
 
 FUSED, OWN = fuse(mixed(jnp)), mixed(torch)
 

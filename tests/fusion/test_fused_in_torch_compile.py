@@ -8,12 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
-
-import crossgrad as cg
 from jax_bodies_for_torch import (
     assert_as_jax,
     branched,
@@ -24,6 +18,12 @@ from jax_bodies_for_torch import (
     scanned,
     tensor,
 )
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import crossgrad as cg
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "quick_collections")
 RATE = 2.0

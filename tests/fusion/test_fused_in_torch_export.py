@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from torch.testing import assert_close
-
-import crossgrad as cg
 from jax_bodies_for_torch import (
     assert_as_jax,
     branched,
@@ -23,6 +20,9 @@ from jax_bodies_for_torch import (
     scanned,
     tensor,
 )
+from torch.testing import assert_close
+
+import crossgrad as cg
 from support.process import run_script
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "quick_collections")

@@ -34,7 +34,7 @@ class Bridge(_protocol.Bridge):
         roles: dict[str, Role] | None = None,
         route: Route = "auto",
     ) -> None:
-        self.module, self.source, self._route = module, source, route
+        self.module, self.source, self.route = module, source, route
         self.target, form = _functional(module)
         if route == "fused" and (seed := form._draw_seed()) is not None:
             from .seeded import SeededForm
@@ -62,7 +62,7 @@ class Bridge(_protocol.Bridge):
         self._run = (wrap(source, self.target, route=route)(run),)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _stored.Named("bridge"), (self.module, self.source, self.roles, self._route)
+        return _stored.Named("bridge"), (self.module, self.source, self.roles, self.route)
 
     def __call__(
         self, weights: Weights, training: bool | None, args: Any, kwargs: dict[str, Any]

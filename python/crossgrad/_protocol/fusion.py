@@ -104,6 +104,9 @@ class Tracer(Protocol):
     assumes_long_axes: bool = False
     """Whether a trace takes an open length for at least 2. Its steps then show every `Size`."""
 
+    is_unasked: bool = False
+    """Whether `route="auto"` is trying, so that no program may be able to tell."""
+
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
         """What `recipe` makes of `function`, by the framework's own autodiff."""
 
@@ -117,7 +120,11 @@ class Tracer(Protocol):
         """
 
     def run(self, program: Program, inputs: Sequence[Array], witness: Witness) -> list[Array]:
-        """Runs a program's own steps on real arrays."""
+        """Runs a program's own steps on real arrays.
+
+        It raises `ArithmeticError` once the witness has seen them, if the results prove nothing,
+        as those of a loop that had to be cut off.
+        """
 
     def for_real(self) -> contextlib.AbstractContextManager[object]:
         """A block in which the body runs on real arrays, with the kernels of a trace."""

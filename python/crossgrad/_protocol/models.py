@@ -156,6 +156,9 @@ class Bridge:
     source: str
     """The caller's framework."""
 
+    route: str
+    """As it was given to `wrap_module`."""
+
     target: str
     """The model's framework."""
 

@@ -56,7 +56,7 @@ fn find<'py>(
     if let Some(known) = fusions.get(fingerprint, |known| known.bind(py).clone()) {
         return Ok((known, arrays));
     }
-    let _span = call.get().span(py, "trace");
+    let _span = call.get().tracing_span(py);
     let entry = trace(&request, function.route).or_else(|error| {
         excused(py, function.route, error).map(|cause| PyString::new(py, &cause).into_any())
     })?;

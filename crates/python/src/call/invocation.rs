@@ -114,6 +114,11 @@ impl Call {
         spans::routed_span(py, [self.name(), source, target], pass, Some(route))
     }
 
+    /// For the tracing and checking that come before the route is known.
+    pub fn tracing_span(&self, py: Python<'_>) -> Span {
+        spans::span(py, self.name(), &self.source.get().name, &self.framework().name, "trace")
+    }
+
     /// Where the objects that the body can reach begin.
     pub fn roots<'py>(&self, py: Python<'py>) -> impl Iterator<Item = Object<'py>> {
         self.arguments.statics(py).chain([self.function().function.bind(py).clone()])

@@ -26,8 +26,12 @@ from ..._runtime.fusion import programs
 _DTYPES = {
     **{f"{a}{n}": f"{b}{n}" for a, b in (("i", "int"), ("ui", "uint")) for n in (8, 16, 32, 64)},
     **{f"f{n}": f"float{n}" for n in (16, 32, 64)},
-    **{"i1": "bool", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"},
-    **{"complex<f32>": "complex64", "complex<f64>": "complex128"},
+    "i1": "bool",
+    "bf16": "bfloat16",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E5M2": "float8_e5m2",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
 }
 _IDLE = ("reshape", "convert", "set_dimension_size", "copy", "real", "optimization_barrier")
 """These do nothing if their result has their operand's type."""

@@ -18,9 +18,11 @@ from ..._protocol.fusion import FusionError, Program, Step, Value
 from ..._runtime import registry
 from ..._runtime.fusion import blame, programs, sizes
 from . import (  # noqa: F401
+    bags,
     indexing,
     linear_algebra,
     pointwise,
+    polynomials,
     randomness,
     reductions,
     shapes,
@@ -71,12 +73,12 @@ def refuse_overflow(program: Program, setting: str) -> None:
 
 def run_steps(steps: Sequence[tuple[Step, list[Array]]], tracer: Any) -> list[list[Array | None]]:
     def each(operands: list[list[Array]]) -> list[list[Array | None]]:
-        return [
-            _Run(tracer, None, {}).apply(step, arrays)
-            if str(step.operator.overloadpacket) not in AMBIGUOUS
-            else [None] * len(programs.found_in(step.results))
-            for (step, _), arrays in zip(steps, operands)
-        ]
+        return [unique(step, arrays) for (step, _), arrays in zip(steps, operands)]
+
+    def unique(step: Step, arrays: list[Array]) -> list[Array | None]:
+        skipped = AMBIGUOUS.get(str(step.operator.overloadpacket), ())
+        results = _Run(tracer, None, {}).apply(step, arrays)
+        return [None if n in skipped else result for n, result in enumerate(results)]
 
     def run() -> Any:
         with jax.enable_x64(True):

@@ -196,3 +196,10 @@ def _bucketize(out: Out, values: Any, edges: Array, **options: Any) -> Array:
 def _repeat_interleave(out: Out, counts: Array, output_size: int) -> Array:
     out.require(counts.sum() == output_size)
     return jnp.repeat(jnp.arange(counts.size), counts, total_repeat_length=output_size)
+
+
+@rule("nonzero_static")
+def _nonzero(out: Out, x: Array, size: int, fill_value: int = -1) -> Array:
+    if not x.size:
+        return jnp.full(out.shape, fill_value)
+    return jnp.stack(jnp.nonzero(x, size=size, fill_value=fill_value), -1)

@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy import linalg
 
 from ..._protocol import Array
-from .table import AMBIGUOUS, Out, cast, qualified, rule, working
+from .table import AMBIGUOUS, Out, cast, rule, working
 
-AMBIGUOUS.update(map(qualified, ["_linalg_eigh", "_linalg_svd", "linalg_qr"]))
+AMBIGUOUS.update({"aten._linalg_eigh": (1,), "aten._linalg_svd": (0, 2), "aten.linalg_qr": (0, 1)})
 
 
 @rule("mm", "bmm", "mv", "dot")
@@ -49,6 +50,32 @@ def _distances(_: Out, left: Array, right: Array, order: float, __: Any) -> Arra
     return jnp.linalg.vector_norm(left[..., None, :] - right[..., None, :, :], axis=-1, ord=order)
 
 
+@rule("_cdist_backward")
+def _distances_backward(
+    _: Out, grad: Array, left: Array, right: Array, order: float, distances: Array
+) -> Array:
+    gaps, distances = left[..., None, :] - right[..., None, :, :], distances[..., None]
+    if order == math.inf:
+        shares = jnp.abs(gaps) == distances
+    else:
+        shares = jnp.where(gaps == 0, 0, (jnp.abs(gaps) / distances) ** (order - 1)) * (order != 0)
+    return (grad[..., None] * jnp.sign(gaps) * shares).sum(-2)
+
+
+@rule("_pdist_forward")
+def _pairwise_distances(out: Out, x: Array, order: float = 2) -> Array:
+    return _distances(out, x, x, order, None)[np.triu_indices(len(x), 1)]
+
+
+@rule("_pdist_backward")
+def _pairwise_backward(out: Out, grad: Array, x: Array, order: float, distances: Array) -> Array:
+    def square(values: Array) -> Array:
+        upper = jnp.zeros((len(x), len(x)), x.dtype).at[np.triu_indices(len(x), 1)].set(values)
+        return upper + upper.T
+
+    return _distances_backward(out, square(grad), x, x, order, square(distances))
+
+
 @rule("_linalg_check_errors")
 def _check_errors(out: Out, info: Array, *_: Any, **__: Any) -> None:
     out.require(info == 0)
@@ -76,6 +103,11 @@ def _cholesky(out: Out, x: Array, upper: bool = False, check_errors: bool = Fals
     if check_errors:
         out.require(~_failures(factor))
     return _adjoint(jnp.tril(factor)) if upper else jnp.tril(factor), _failures(factor)
+
+
+@rule("cholesky")
+def _checked_cholesky(out: Out, x: Array, upper: bool = False) -> Array:
+    return _cholesky(out, x, upper, True)[0]
 
 
 def _batched_alike(matrix: Array, other: Array) -> list[Array]:
@@ -176,7 +208,9 @@ def _inverse(out: Out, x: Array, check_errors: bool = False) -> Any:
 
 
 def _signed_diagonal(out: Out, x: Array) -> Any:
-    factors, pivots, _ = _lu_factor(out, x)
+    # torch factors the transpose of a real matrix that lies row by row, and its gradient knows.
+    is_transposed = out.is_contiguous() and not jnp.iscomplexobj(x)
+    factors, pivots, _ = _lu_factor(out, x.mT if is_transposed else x)
     swaps = (pivots != jnp.arange(1, x.shape[-1] + 1)).sum(-1)
     return (1 - 2 * (swaps % 2)).astype(x.dtype), jnp.diagonal(factors, 0, -2, -1), factors, pivots
 
@@ -204,6 +238,19 @@ def _svd(_: Out, x: Array, full: bool = False, compute_uv: bool = True, **__: An
     if compute_uv:
         return tuple(jnp.linalg.svd(x, full))
     return jnp.zeros(0), jnp.linalg.svdvals(x), jnp.zeros(0)
+
+
+@rule("linalg_pinv.atol_rtol_tensor")
+def _pseudo_inverse(
+    out: Out, x: Array, atol: Any = None, rtol: Any = None, hermitian: bool = False
+) -> Array:
+    x = jnp.tril(x) + _adjoint(jnp.tril(x, -1)) if hermitian else x
+    left, values, right = jnp.linalg.svd(x, full_matrices=False)
+    atol = jnp.asarray(0 if atol is None else atol)
+    usual = jnp.where(atol > 0, 0, jnp.finfo(x.dtype).eps * max(x.shape[-2:]))
+    limit = jnp.maximum(atol, (usual if rtol is None else rtol) * values[..., 0])
+    scales = jnp.where(values > limit[..., None], 1 / values, 0)
+    return _product(out, _adjoint(right) * scales[..., None, :], _adjoint(left))
 
 
 @rule("linalg_qr")

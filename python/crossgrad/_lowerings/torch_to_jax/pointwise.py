@@ -123,6 +123,9 @@ _add_all(
     bitwise_right_shift=jnp.right_shift,
     tanh_backward=lambda grad, y: grad * jnp.conj(1 - y * y),
     sigmoid_backward=lambda grad, y: grad * jnp.conj(y * (1 - y)),
+    softshrink_backward=lambda grad, x, limit: jnp.where(jnp.abs(x) <= limit, 0, grad),
+    hardshrink_backward=lambda grad, x, limit: jnp.where(jnp.abs(x) <= limit, 0, grad),
+    special_spherical_bessel_j0=lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi)),
     threshold_backward=lambda grad, x, threshold: jnp.where(x <= threshold, 0, grad),
 )
 _add_all(

@@ -143,3 +143,13 @@ def _median(out: Out, x: Array, dim: int | None = None, *_: Any) -> Any:
     # NaN sorts last, and wins unless it is to be ignored.
     wins = (numbers < x.shape[dim]) & ("nan" not in out.step.operator.__name__)
     return _ranked(out, x, dim, jnp.where(wins, numbers, middle))
+
+
+@rule("histc")
+def _histogram(out: Out, x: Array, bins: int = 100, low: Any = 0, high: Any = 0) -> Array:
+    x = cast(x.ravel(), working(jnp.promote_types(x.dtype, jnp.float32)))
+    if low == high and x.size:
+        low, high = x.min(), x.max()
+    low, high = low - (low == high), high + (low == high)
+    places = jnp.minimum(((x - low) * bins / (high - low)).astype(jnp.int32), bins - 1)
+    return jnp.zeros(bins, out.dtype).at[places].add((x >= low) & (x <= high), mode="drop")

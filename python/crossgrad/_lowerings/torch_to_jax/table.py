@@ -27,8 +27,8 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 """By an operator's name, such as `aten.max`, or by that of one overload, as in `aten.max.dim`."""
 
-AMBIGUOUS: set[str] = set()
-"""The operators with several right results, such as eigenvectors of either sign."""
+AMBIGUOUS: dict[str, tuple[int, ...]] = {}
+"""For an operator, the results that have several right values, as eigenvectors have two signs."""
 
 LIMITS = {"max": jax.core.max_dim, "min": jax.core.min_dim}
 """For lengths that may be open."""
@@ -75,6 +75,12 @@ class Out:
     def precision(self, is_convolution: bool = False) -> Any:
         return lax.Precision.DEFAULT if self.may_round[is_convolution] else lax.Precision.HIGHEST
 
+    def is_contiguous(self) -> bool:
+        """Whether torch would find the first argument to lie row by row."""
+        value = self.step.args[0]
+        meta = torch.empty_strided(value.spec.shape, value.layout.strides, device="meta")
+        return bool(meta.is_contiguous())
+
     def common_dtype(self) -> Any:
         """What torch promotes the first two arguments to."""
         left, right = (_on_meta(x) if isinstance(x, Value) else x for x in self.step.args[:2])
@@ -97,7 +103,11 @@ def cast(value: Any, dtype: Any) -> Array:
         value = jnp.asarray(value)
     if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
         value = value != 0 if dtype == jnp.bool_ else jnp.real(value)
-    return jnp.asarray(value).astype(dtype)
+    value = jnp.asarray(value)
+    is_short = jnp.issubdtype(dtype, jnp.integer) and jnp.dtype(dtype).itemsize < 4
+    # torch wraps a float around, where XLA would saturate.
+    is_wrapped = is_short and jnp.issubdtype(value.dtype, jnp.floating)
+    return (value.astype(jnp.int32) if is_wrapped else value).astype(dtype)
 
 
 def axis_of(x: Array, dim: int) -> int:

@@ -211,3 +211,22 @@ for _name in (
 ):
     _forward = getattr(torch.ops.aten, _name).default
     RULES[qualified(f"{_name}_backward")] = functools.partial(_resampling_backward, _forward)
+
+
+def _padding_backward(forward: Any, out: Out, grad: Array, _: Array, widths: Any) -> Array:
+    return _transposed(lambda x: out.call(forward, x, widths), out.shape, grad)
+
+
+for _name in ("replication_pad1d", "replication_pad2d", "replication_pad3d"):
+    _forward = getattr(torch.ops.aten, _name).default
+    RULES[qualified(f"{_name}_backward")] = functools.partial(_padding_backward, _forward)
+
+
+def _slopes(forward: Any, out: Out, grad: Array, x: Array, grid: Array, *options: Any) -> Any:
+    """torch has these only as a kernel. The check compares the two."""
+    return jax.vjp(lambda *pair: out.call(forward, *pair, *options[:-1]), x, grid)[1](grad)
+
+
+RULES["aten.grid_sampler_2d_backward"] = functools.partial(
+    _slopes, torch.ops.aten.grid_sampler_2d.default
+)

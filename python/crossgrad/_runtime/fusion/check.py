@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -58,8 +58,11 @@ def body(
     known: dict[int, Array],
 ) -> None:
     """Checks the first leg, whose program is what `recipe` makes of `function`."""
-    for inputs, found in _runs(request.body.name, request.legs[0], program, known):
-        expected = samples.on_host(_called_back(request, function, recipe, inputs))
+
+    def expect(inputs: list[Array]) -> list[Array]:
+        return samples.on_host(_called_back(request, function, recipe, inputs))
+
+    for found, expected in _runs(request.body.name, request.legs[0], program, known, expect):
         if not _are_alike(found, expected, recipe):
             kind = "derivative" if recipe.derivatives else "result"
             cause = (
@@ -114,29 +117,38 @@ def _are_alike(found: list[Array], expected: list[Array], recipe: Recipe) -> boo
 
 def translation(name: str, leg: Leg, program: Program) -> None:
     """Checks a later leg, which has only rules to get wrong."""
-    for _, found in _runs(name, leg, program, {}):
+    for found, _ in _runs(name, leg, program, {}, list):
         if samples.are_finite(found):
             return
 
 
 def _runs(
-    name: str, leg: Leg, program: Program, known: dict[int, Array]
+    name: str,
+    leg: Leg,
+    program: Program,
+    known: dict[int, Array],
+    expect: Callable[[list[Array]], list[Array]],
 ) -> Iterator[tuple[list[Array], list[Array]]]:
-    """The inputs and the results of each real run, whose rules have been compared."""
+    """The results of each real run, whose rules have been compared, and those to `expect`."""
     has_run, refusal = False, None
     for inputs in samples.inputs(leg, [value.spec for value in program.inputs], known):
         comparison = rules.Comparison(leg)
         try:
             with Sandbox(), leg.tracer.for_real():
                 found = leg.tracer.run(program, inputs, comparison)
-        except FusionError:
+            expected = expect(inputs)
+        except (FusionError, NotImplementedError):
             raise
+        except ArithmeticError:
+            has_run = True
+            comparison.finish()
+            continue
         except Exception as error:
             refusal = f"{type(error).__name__}: {error}"
             continue
         has_run = True
         comparison.finish()
-        yield inputs, samples.on_host(found)
+        yield samples.on_host(found), expected
     if not has_run:
         warnings.warn(
             f"{name}: the fused body could not be checked, since it refuses made-up data "

@@ -41,6 +41,7 @@ class Fusion:
         self.request, self.body, self.tracer = request, request.body, request.tracer
         self._run = _Entry(self.body)
         self._known = check.known_values(request)
+        self._reach = reach.Reach(request.roots)
         # The caller's tracers must not outlive their trace.
         request.arrays = []
         self._call = Recipe(len(request.specs))
@@ -68,6 +69,8 @@ class Fusion:
         return inputs, results
 
     def lower_both_passes(self) -> None:
+        """For `route="auto"`, which must know at once."""
+        self.tracer.is_unasked = True
         wrt, of = ([spec.inexact for spec in specs] for specs in self.specs(self._call))
         self.lowered(self._call)
         if any(wrt) and any(of):
@@ -137,7 +140,7 @@ class Fusion:
         """A derivative is traced long after its call, and must see what that saw."""
         settings = self.body.settings
         under = contextlib.nullcontext() if settings is None else self.body.target.under(settings)
-        changes = (s for s in self.request.reach.snapshot.changes() if not reach.is_bookkeeping(s))
+        changes = (s for s in self._reach.snapshot.changes() if not reach.is_bookkeeping(s))
         swapped = reach.swapped(list(changes), _tracing)
         with self._named_errors(), self.request.inliner.outside(), swapped, under:
             yield

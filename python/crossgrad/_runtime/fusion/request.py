@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import importlib
 import itertools
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ... import _core
@@ -14,6 +15,7 @@ from ..._protocol import Array
 from ..._protocol.fusion import FusionError, Inliner, Lowering, Tracer
 from .. import reach, registry
 from ..reach import Reach
+from ..spelling import steps_of, with_nested
 from .blame import CALL_BACK
 
 HUB = "jax"
@@ -59,11 +61,37 @@ class Request:
         self.arrays, self.specs, device = self.inliner.describe(body, arrays)
         self.legs = list(_legs(target.name, source.name, device))
         self.tracer = self.legs[0].tracer
-        self.reach = Reach([body.function, body.arguments(range(len(arrays)))])
+        args, kwargs = body.arguments(range(len(arrays)))
+        self.roots = [body.function, args, kwargs]
         self.disabled_64_bit = source.arrays.disabled_64_bit()
         settings = self.specs, device, body.settings, self.tracer.settings, self.disabled_64_bit
-        text = repr([settings, *_contents(self.reach)]).encode(errors="backslashreplace")
+        found = _readable(body.function, args, kwargs, source.models.is_native)
+        text = repr([settings, *_contents(found)]).encode(errors="backslashreplace")
         self.fingerprint = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+
+
+def _readable(function: Any, args: Any, kwargs: Any, is_callers: Callable[[Any], bool]) -> Reach:
+    """A model of the caller's framework changes on each step. Its methods read only a part of it."""
+    if type(function) is types.MethodType:
+        function, args = function.__func__, (function.__self__, *args)
+    if args and is_callers(args[0]) and (names := _attributes_read(function)) is not None:
+        args = {name: getattr(args[0], name, None) for name in names}, *args[1:]
+    return Reach([function, args, kwargs])
+
+
+def _attributes_read(function: Any) -> list[str] | None:
+    """Of its first argument, if that is all that the function does with it."""
+    code = function.__code__ if type(function) is types.FunctionType else None
+    if code is None or not code.co_argcount or "super" in code.co_names:
+        return None
+    names, first = [], code.co_varnames[0]
+    for step, following in (p for c in with_nested(code) for p in itertools.pairwise(steps_of(c))):
+        loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        if ("FAST" in step.opname or "DEREF" in step.opname) and first in loaded:
+            if first in loaded[:-1] or following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                return None
+            names.append(following.argval)
+    return names
 
 
 def _contents(found: Reach) -> Iterator[object]:

@@ -32,12 +32,36 @@ def infer(
                 else array
                 for spec, array in zip(specs, known)
             ]
-        with quietly():
+        with quietly(), contextlib.nullcontext() if device is None else _no_foreign_kernels():
             outputs = run_trial(body, inputs, active)
         is_dense = all(output.layout is torch.strided for output in outputs)
         return [Spec(output.shape, output.dtype) for output in outputs] if is_dense else None
     except Exception:  # If the body is at fault, a run on real tensors says so.
         return None
+
+
+@contextlib.contextmanager
+def _no_foreign_kernels() -> Iterator[None]:
+    """Stops native code from outside torch as it allocates, before it reads a fake's address."""
+    depth = 0
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal depth
+            depth += 1
+            try:
+                return func(*args, **(kwargs or {}))
+            finally:
+                depth -= 1
+
+    class Operators(private.dispatch_mode):  # type: ignore[name-defined]
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if not depth and func.__name__.startswith(("empty", "zeros")):
+                raise NotImplementedError("a kernel needs real tensors")
+            return func(*args, **(kwargs or {}))
+
+    with Functions(), Operators():
+        yield
 
 
 def run_trial(body: Body, inputs: list[Array], active: Mask) -> list[Array]:

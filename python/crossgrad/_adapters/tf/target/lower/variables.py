@@ -13,7 +13,6 @@ import tensorflow as tf
 from ....._protocol import Array
 from .graphs import Node
 
-
 are_allowed = contextvars.ContextVar("are_allowed", default=False)
 """Whether the graph that is being traced will be rewritten, and so may make `Local`s."""
 

@@ -133,7 +133,14 @@ class Recorder(_Mode):
             self.refuse(f"{func} writes to a tensor that the body closes over", remedy)
         draws = journal.draws(func, given)
         is_open = self._symbols is not None and found_in((args, kwargs), NUMBERS)
-        if draws or is_open or any(map(self.is_unknown, found_in((args, kwargs), torch.Tensor))):
+        # A kernel from outside torch then fails at its result, before it reads a fake operand.
+        is_blank = "empty" in func.__name__
+        if (
+            draws
+            or is_open
+            or is_blank
+            or any(map(self.is_unknown, found_in((args, kwargs), torch.Tensor)))
+        ):
             results = self._without_data(func, args, kwargs, written)
         else:
             results = func(*args, **kwargs)
