@@ -26,8 +26,8 @@ PYTEST = $(RUN) -m pytest --numprocesses 2 --dist loadfile --max-worker-restart 
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-rust test-python test-gpu test-oldest test-newest test-public \
-	test-install test-valgrind test-zoo lint docs bench bench-against profile soak wheel \
-	extension compile link install-oldest constraints versions
+	test-install test-operators test-valgrind test-zoo lint docs bench bench-against profile \
+	soak wheel extension compile link install-oldest constraints versions
 .NOTPARALLEL:
 
 demo: $(call needs,demo,extension)
@@ -79,6 +79,12 @@ test-zoo: export CROSSGRAD_TEST_ZOO = all
 test-zoo: $(call needs,$(GROUP),extension)
 	$(RUN) -m pytest --numprocesses 2 tests/zoo $(ARGS)
 
+test-operators: export CROSSGRAD_TEST_OPERATORS = all
+test-operators: $(call needs,libraries,extension)
+	PYTHONPATH=tests $(PYTHON) tests/fusion/operator_samples.py
+	$(PYTEST) tests/fusion $(ARGS)
+	$(PYTEST) tests/conformance -m fused
+
 test-valgrind:
 	scripts/valgrind $(ARGS)
 
@@ -124,7 +130,8 @@ link: | $(VENV)/pyvenv.cfg
 
 # Keeps the current pins where it can. ARGS=--upgrade moves them.
 constraints: $(VENV)/.installed-build
-	$(COMPILE) --universal --group full --group gpu --group profile --output-file constraints.txt
+	$(COMPILE) --universal --group full --group gpu --group libraries --group profile \
+		--output-file constraints.txt
 	$(COMPILE) --group oldest --output-file constraints-oldest.txt
 
 COMPILE = $(BIN)/uv pip compile --quiet --system-certs --python-version 3.11 --no-annotate \

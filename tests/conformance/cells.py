@@ -97,8 +97,8 @@ def cells(section, row, pairs=PAIRS, *, limits=(), fused=None, **axes):
     """Runs a test for each (source, target) and each combination of the `axes`.
 
     `row` is formatted with the case. An axis that is a dict gives its keys to the row and to the
-    limits, and its values to the test. With `fused="on request"` the cases also take the fused route under
-    `make test-operators`, and with `fused="always"` in every run, which gives them a second row.
+    limits, and its values to the test. The cases also take the fused route: with
+    `fused="on request"` under `make test-operators`, and with "always" in every run, for a row.
     """
 
     def decorate(test):

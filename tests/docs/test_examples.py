@@ -19,6 +19,11 @@ def both_converge(errors):
     return max(errors["torch"], errors["JAX"]) < 0.6 * errors["start"]
 
 
+def energy_is_kept(energies):
+    kinetic, total = energies
+    return kinetic.max() > 1 and abs(total - total[0]).max() < 0.01 * kinetic.max()
+
+
 # Per example: the arguments of its `main`, and what must hold for the result. One that takes a
 # `folder` must save a picture there under its own name.
 EXAMPLES = {
@@ -27,6 +32,7 @@ EXAMPLES = {
     "inverse_rendering": ({"steps": 15, "pixels": 48}, both_converge),
     "flax_warp": ({"steps": 20}, loss_falls(0.2)),
     "scipy_solver": ({"steps": 100, "points": 12}, loss_falls(0.01)),
+    "molecular_dynamics": ({"steps": 300}, energy_is_kept),
 }
 
 
@@ -43,6 +49,10 @@ def test_example(name, tmp_path):
     result = main(**sizes, **{"folder": tmp_path} if saves else {})
     assert holds(result), result
     assert not saves or (tmp_path / f"{name}.png").stat().st_size > 1000
+
+
+def test_an_exported_model_is_served_without_torch(tmp_path):
+    assert load("export_serving").main(steps=100, folder=tmp_path) > 0.95
 
 
 def test_three_sgd_steps_of_resnet_match_native_torch(x64):

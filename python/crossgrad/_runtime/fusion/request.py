@@ -71,7 +71,7 @@ class Request:
 
 
 def _readable(function: Any, args: Any, kwargs: Any, is_callers: Callable[[Any], bool]) -> Reach:
-    """A model of the caller's framework changes on each step. Its methods read only a part of it."""
+    """The caller's own model changes on each step, but its methods read only a part of it."""
     if type(function) is types.MethodType:
         function, args = function.__func__, (function.__self__, *args)
     if args and is_callers(args[0]) and (names := _attributes_read(function)) is not None:
