@@ -14,7 +14,9 @@ COMPILERS = {"`tf.function`": TF.compile, "`jit_compile=True`": XLA.compile}
 EVERYWHERE = {"eager": lambda fn: fn, **COMPILERS}
 
 
-@cells(SECTION, "{compiler}, both modes", FROM_TF, compiler=COMPILERS, mode=MODES)
+@cells(
+    SECTION, "{compiler}, both modes", FROM_TF, compiler=COMPILERS, mode=MODES, fused="on request"
+)
 def test_derivatives_inside_and_outside_the_function(source, target, compiler, mode):
     wrapped, primals = wrapped_curve(source, target), (TF.array(X), TF.array(W))
     expected = TF.derivative(mode, native_curve(TF), *primals)
@@ -66,14 +68,16 @@ def native(transform):
     return transform(TF.module, native_curve(TF), TF.array(X), TF.array(W))
 
 
-@cells(SECTION, "{transform}", FROM_TF, transform=TRANSFORMS, compiler=EVERYWHERE)
+@cells(
+    SECTION, "{transform}", FROM_TF, transform=TRANSFORMS, compiler=EVERYWHERE, fused="on request"
+)
 def test_transforms(source, target, transform, compiler):
     wrapped = wrapped_curve(source, target)
     run = compiler(lambda x, w: transform(TF.module, wrapped, x, w))
     assert_close(run(TF.array(X), TF.array(W)), native(transform))
 
 
-@cells(SECTION, "Unknown batch dimensions", FROM_TF, compiler=COMPILERS)
+@cells(SECTION, "Unknown batch dimensions", FROM_TF, compiler=COMPILERS, fused="on request")
 def test_static_shapes_survive(source, target, compiler):
     wrapped = wrapped_curve(source, target)
 
@@ -100,7 +104,7 @@ def test_a_body_that_returns_nothing_still_runs(source, target, compiler):
     assert_close(seen, [W])
 
 
-@cells(SECTION, "`tf.data` maps", FROM_TF)
+@cells(SECTION, "`tf.data` maps", FROM_TF, fused="on request")
 def test_dataset_maps(source, target):
     batches = TF.module.data.Dataset.from_tensor_slices(ramp(5, 3)).batch(2)
     mapped = batches.map(wrap(source, target)(lambda x: 3 * x), num_parallel_calls=2)
@@ -123,7 +127,13 @@ def native_fit():
     return fit(lambda x: 3 * x, jit_compile=False)
 
 
-@cells(SECTION, "Keras `fit`, with a short last batch", FROM_TF, how=["graph", "xla"])
+@cells(
+    SECTION,
+    "Keras `fit`, with a short last batch",
+    FROM_TF,
+    how=["graph", "xla"],
+    fused="on request",
+)
 def test_keras_fit(source, target, how):
     triple = wrap(source, target, **scaling_rules(target, 3))(lambda x: 3 * x)
     assert_close(fit(triple, jit_compile=how == "xla"), native_fit())

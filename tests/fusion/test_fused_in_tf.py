@@ -1,4 +1,4 @@
-"""JAX and torch bodies as part of TensorFlow's programs."""
+"""JAX and torch bodies as part of TensorFlow's programs. `make test-operators` runs more."""
 
 import gc
 import weakref
@@ -10,13 +10,26 @@ import pytest
 import tensorflow as tf
 import torch
 from fused_bodies import BODIES, WEIGHTS, X, orders_in_torch
-from tf_modes import CALLERS, data, forward, graph, jacobian, operations, reverse, vectorized, xla
+from tf_modes import (
+    CALLERS,
+    data,
+    each,
+    forward,
+    graph,
+    jacobian,
+    on_request,
+    operations,
+    reverse,
+    some,
+    vectorized,
+    xla,
+)
 
 import crossgrad as cg
 from support import assert_close, assert_same
 
 fuse = cg.wrap("tf", "jax", route="fused")
-each_caller = pytest.mark.parametrize("caller", CALLERS.values(), ids=CALLERS)
+each_caller = each("caller", CALLERS, "graph")
 
 fused = fuse(lambda x: jnp.sin(x) * x[::-1])
 native = lambda x: tf.sin(x) * x[::-1]
@@ -42,14 +55,16 @@ MODES = {
 }
 
 
-@each_caller
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@each("caller", CALLERS, "eager", "xla")
+@each("mode", MODES, "forward over reverse", "reverse over forward", "loop")
 def test_derivatives(mode, caller):
     assert_close(caller(mode(fused))(data(4)), mode(native)(data(4)))
 
 
 @pytest.mark.parametrize("caller", [graph, xla], ids=["graph", "xla"])
-@pytest.mark.parametrize("mode", ["reverse", "forward", "forward over reverse", "jacobian"])
+@pytest.mark.parametrize(
+    "mode", some(["reverse", "forward", "forward over reverse", "jacobian"], "reverse")
+)
 def test_derivatives_from_outside_the_function(mode, caller):
     assert_close(MODES[mode](caller(fused))(data(4)), MODES[mode](native)(data(4)))
 
@@ -68,11 +83,12 @@ BATCHES = {
 
 
 @each_caller
-@pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
+@each("batch", BATCHES, "shared weight")
 def test_batches(batch, caller):
     assert_close(caller(batch(fused_pair))(data(3, 4)), graph(batch(native_pair))(data(3, 4)))
 
 
+@on_request
 def test_a_batch_of_unknown_length_is_one_operation():
     function = graph(reverse(vectorized(fused)), input_signature=[tf.TensorSpec([None, 4])])
     assert not [kind for kind in operations(function) if "While" in kind or "PyFunc" in kind]
@@ -105,14 +121,17 @@ def test_an_unused_result_adds_no_nan(caller):
     assert_same(caller(both)(x)["largest"], np.int32(1))
 
 
-@pytest.mark.parametrize("mode", ["reverse", "forward", "forward over reverse"])
-def test_complex_numbers_follow_tensorflow(mode, square=fuse(lambda z: z * z[::-1] * z.conj())):
+@pytest.mark.parametrize(
+    "mode", some(["reverse", "forward", "forward over reverse"], "reverse", "forward")
+)
+def test_complex_numbers_follow_tensorflow(mode):
+    square = fuse(lambda z: z * z[::-1] * z.conj())
     z = tf.constant([1 + 2j, -0.5 + 1j], tf.complex64)
     expected = MODES[mode](lambda z: z * z[::-1] * tf.math.conj(z))(z)
     assert_close(graph(MODES[mode](square))(z), expected)
 
 
-@pytest.mark.parametrize("caller", [graph, xla], ids=["graph", "xla"])
+@each("caller", {"graph": graph, "xla": xla}, "graph")
 def test_one_trace_serves_every_size(caller):
     centred = fuse(lambda x, y: ((x - x.mean(0)) * y[:, None]).reshape(-1))
     own = lambda x, y: tf.reshape((x - tf.reduce_mean(x, 0)) * y[:, None], [-1])
@@ -125,6 +144,7 @@ def test_one_trace_serves_every_size(caller):
         function(data(2, 2), data(3))
 
 
+@on_request
 def test_unknown_sizes_are_equal_only_where_the_body_needs_that():
     attend = lambda q, k, v: (q @ k.mT) @ v
     function = graph(fuse(attend), input_signature=[tf.TensorSpec([None, None, 2])] * 3)
@@ -137,6 +157,7 @@ def test_unknown_rank_is_refused():
         graph(fused).get_concrete_function(tf.TensorSpec(None))
 
 
+@on_request
 def test_loops_draws_and_integers_in_the_body():
     def body(x, labels):
         noise = jax.random.normal(jax.random.key(labels[0]), x.shape)
@@ -144,7 +165,8 @@ def test_loops_draws_and_integers_in_the_body():
 
     labels = np.array([3, 1, 2])
     expected, pull = jax.vjp(lambda x: body(x, labels), data(4).numpy())
-    call = lambda x, fn=fuse(body): fn(x, tf.constant(labels))
+    fn = fuse(body)
+    call = lambda x: fn(x, tf.constant(labels))
     found = xla(lambda x: [call(x), reverse(call)(x)])(data(4))
     assert_close(found, [expected, pull(reverse(lambda y: y)(data(3, 4)).numpy())[0]])
 
@@ -162,7 +184,8 @@ LINEAR_ALGEBRA = {
 }
 
 
-@pytest.mark.parametrize("body", LINEAR_ALGEBRA.values(), ids=LINEAR_ALGEBRA)
+@on_request
+@each("body", LINEAR_ALGEBRA)
 def test_xla_stands_in_for_the_kernels_of_jaxlib(body):
     matrix = data(3, 3) + tf.linalg.diag([0.0, 2.0, 4.0])
     called_back = cg.wrap("tf", "jax", route="callback")(jax.jit(body))
@@ -178,7 +201,9 @@ def test_a_kernel_without_a_stand_in_is_refused_with_its_line():
         graph(fuse(spectrum)).get_concrete_function(data(3, 3))
 
 
-@pytest.mark.parametrize("name", ["straight through", "hook", "views", "force", "float64"])
+@pytest.mark.parametrize(
+    "name", some(["straight through", "hook", "views", "force", "float64"], "hook")
+)
 def test_torch_bodies(name):
     fn = cg.wrap("tf", "torch", route="fused")(BODIES[name])
     loss = lambda x: tf.tensordot(fn(x), WEIGHTS, 1)

@@ -11,7 +11,7 @@ import tensorflow as tf
 import torch
 from flax import nnx
 from fused_bodies import BODIES
-from tf_modes import data, forward, graph, reverse, vectorized, xla
+from tf_modes import data, each, forward, graph, on_request, reverse, vectorized, xla
 
 import crossgrad as cg
 from support import assert_close, assert_same, run_script
@@ -96,6 +96,7 @@ def test_a_loaded_call_refuses_the_derivatives_that_it_lacks(tmp_path):
             mode(call)(data(4))
 
 
+@on_request
 def test_a_body_without_a_gradient_is_saved_with_a_warning(tmp_path):
     halved = fuse(lambda x: jax.lax.while_loop(lambda y: y.max() > 0.2, lambda y: y / 2, x))
     with pytest.warns(UserWarning, match="holds no gradient.*while_loop"):
@@ -119,7 +120,7 @@ PLACES = {
 of_each_kind = fuse(lambda x, n, flag, z: jnp.where(flag, body(x, n * (z * z).imag)[0], x))
 
 
-@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+@each("place", PLACES, "loop")
 def test_a_call_in_an_inner_graph(place, tmp_path):
     complex_of = lambda x: tf.complex(x, x[::-1])
     call = place(lambda x: of_each_kind(x, tf.constant(-2, tf.int64), x > -1, complex_of(x)))
@@ -129,6 +130,7 @@ def test_a_call_in_an_inner_graph(place, tmp_path):
     assert_close(reverse(model.call)(data(4)), reverse(function)(data(4)))
 
 
+@on_request
 def test_a_loop_that_was_traced_before_the_save_is_saved_with_a_warning(tmp_path):
     function = graph(looped(fuse(jnp.sin))).get_concrete_function(data(4))
     with pytest.warns(UserWarning, match="holds no gradient.*Save the tf.function"):
@@ -170,6 +172,7 @@ def trained(net, route):
     return model
 
 
+@on_request
 @each_net
 def test_fit_gives_the_weights_and_statistics_of_the_callback(build):
     fused, called_back = (trained(build(0.0), route) for route in ("fused", "callback"))
@@ -178,6 +181,7 @@ def test_fit_gives_the_weights_and_statistics_of_the_callback(build):
         assert_close(found[weight.name], weight.numpy())
 
 
+@on_request
 @each_net
 def test_a_trained_model_is_stored_and_exported(build, tmp_path):
     model = trained(build(0.5), "fused")
@@ -197,6 +201,7 @@ def test_a_trained_model_is_stored_and_exported(build, tmp_path):
     assert not np.allclose(draws(x), draws(x))
 
 
+@on_request
 @each_net
 def test_a_recomputed_layer_draws_and_moves_on_once(build):
     layer = cg.wrap_module(build(0.5), "tf", route="fused")

@@ -1,7 +1,13 @@
 """TensorFlow's ways to differentiate and to run a function of one tensor."""
 
+import os
+
 import numpy as np
+import pytest
 import tensorflow as tf
+
+IS_WHOLE = os.environ.get("CROSSGRAD_TEST_OPERATORS") == "all"
+on_request = pytest.mark.skipif(not IS_WHOLE, reason="make test-operators runs it")
 
 CALLERS = {
     "eager": lambda fn, **_: fn,
@@ -9,6 +15,17 @@ CALLERS = {
     "xla": lambda fn, **options: tf.function(fn, autograph=False, jit_compile=True, **options),
 }
 graph, xla = CALLERS["graph"], CALLERS["xla"]
+
+
+def some(cases, *always):
+    """`make test-operators` runs all the cases, and other runs only those that are named."""
+    return list(cases if IS_WHOLE else always)
+
+
+def each(argument, cases, *always):
+    """Gives a test the values of `some` of the cases."""
+    names = some(cases, *always)
+    return pytest.mark.parametrize(argument, [cases[name] for name in names], ids=names)
 
 
 def seed_like(x):

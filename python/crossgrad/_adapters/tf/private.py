@@ -139,7 +139,7 @@ def make_prunable(operation: Any) -> None:
 
 
 def _called_graph(graph: Any, name: str) -> Any:
-    return graph._get_function(name).cached_graph
+    return graph._get_function(name).graph
 
 
 @functools.cache

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from ..._protocol import Array, FlatFunction
-from ..._protocol.fusion import FusionError, Program, Step
-from ..._runtime.fusion import blame, programs
+from ..._protocol.fusion import AnySpec, FusionError, Program, Step
+from ..._runtime.fusion import blame, programs, sizes
+from ..._runtime.fusion.fitting import FIX_LENGTHS, Fit, UnfitError
 from . import (  # noqa: F401
     control,
     indexing,
@@ -26,9 +27,11 @@ from . import (  # noqa: F401
     reductions,
     shapes,
 )
+from .merging import Merger
 from .table import RULES, Out, Region, Rule
 
 _GROWING = ("multiply", "power", "dot", "dot_general", "shift_left")
+_LIMITS = {"max": jax.core.max_dim, "min": jax.core.min_dim}
 
 _settings: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
 """The setting that leaves the caller of a program only 32 bits."""
@@ -84,16 +87,35 @@ def run_steps(steps: Sequence[tuple[Step, list[Array]]], tracer: Any) -> list[li
 
 class _Translation:
     def __init__(self, program: Program, tracer: Any) -> None:
-        module, self._origin = tracer.translated(program)
+        self._specs = [value.spec for value in program.inputs]
+        self._fit = Fit(self._specs) if sizes.names(self._specs) else None
+        samples = self._fit.samples if self._fit else [self._specs]
+        modules, origins = zip(*(tracer.translated(program, specs) for specs in samples))
         (self._may_round,) = tracer.settings
         try:
-            self._program = reading.program_of(module)
+            self._versions = list(map(reading.program_of, modules))
         except NotImplementedError as error:
             raise blame.refusal(str(error), "") from None
+        self._program, self._origin = self._versions[0], origins[0]
         self._require_rules(self._program)
+        if self._fit is not None:
+            # A refusal must come now.
+            with jax.enable_x64(True):
+                jax.eval_shape(self, *_structs(self._specs))
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        return self._evaluate(self._program, list(arrays))
+        if (fit := self._fit) is None:
+            return self._evaluate(self._program, list(arrays))
+        known = sizes.bound(self._specs, [array.shape for array in arrays])
+
+        def number(versions: Sequence[Any]) -> Any:
+            return sizes.value_of(fit.size(versions), known, **_LIMITS)
+
+        try:
+            program = Merger(number, self._unfit).program(self._versions)
+        except UnfitError:
+            raise self._unfit(None) from None
+        return self._evaluate(program, list(arrays))
 
     def refuse_overflow(self, setting: str) -> None:
         wide = {x for x in self._program.outputs if x.spec.dtype in ("int64", "uint64")}
@@ -126,9 +148,13 @@ class _Translation:
         pairs = zip(given.get("regions", ()), given.get("closures", ()))
         out = Out(step, [Region(*pair, self._evaluate) for pair in pairs], self._may_round)
         rule = RULES[step.operator]
-        results = rule(
-            out, *operands, **{key: given[key] for key in _keywords(rule) & given.keys()}
-        )
+        keywords = {key: given[key] for key in _keywords(rule) & given.keys()}
+        try:
+            results = rule(out, *operands, **keywords)
+        except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+            if self._fit is None:
+                raise
+            raise self._unfit(step) from error
         if results is NotImplemented:
             raise self._refusal(step)
         return list(results) if isinstance(results, list | tuple) else [results]
@@ -137,6 +163,18 @@ class _Translation:
         op, line = self._origin(step.line)
         cause = f"there is no rule for XLA's {step.operator} as {op} needs it"
         return blame.refusal(cause, line, "compute it with other operations")
+
+    def _unfit(self, step: Step | None) -> FusionError:
+        op, line = self._origin(step.line if step else "")
+        cause = f"{op} has no one form for every value of an open length"
+        return blame.refusal(cause, line, FIX_LENGTHS)
+
+
+def _structs(specs: Sequence[AnySpec]) -> list[Any]:
+    names = sizes.names(specs)
+    known = dict(zip(names, jax.export.symbolic_shape(", ".join(names))))
+    resolved = (sizes.resolved(spec, known, **_LIMITS) for spec in specs)
+    return [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in resolved]
 
 
 @functools.cache

@@ -54,6 +54,21 @@ def _product(_: Out, reflectors: Array, factors: Array) -> Array:
     return lax.linalg.householder_product(reflectors, factors)
 
 
+@rule("Svd")
+def _svd(out: Out, x: Array) -> Any:
+    if len(out.step.results) == 1:
+        return lax.linalg.svd(x, compute_uv=False).astype(x.dtype)
+    is_full = all(v.spec.shape[-1] == v.spec.shape[-2] for v in out.step.results[1:])
+    left, values, right = lax.linalg.svd(x, full_matrices=is_full)
+    return values.astype(x.dtype), left, right.mT.conj()
+
+
+@rule("Lu")
+def _lu(out: Out, x: Array) -> tuple[Array, Array]:
+    factors, _, order = lax.linalg.lu(x)
+    return factors, order.astype(out.dtype)
+
+
 @rule("Eigh")
 def _eigh(_: Out, x: Array, *, backend_config: str) -> Any:
     return lax.linalg.eigh(x, lower=backend_config.startswith("1"), symmetrize_input=False)

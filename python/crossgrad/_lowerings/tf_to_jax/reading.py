@@ -84,11 +84,12 @@ class _Reader:
         if name in _IDLE and results[0].spec == operands[0].spec:
             return operands[: len(results)]
         if name == "constant":
-            return [self._constant(_array(given["value"], results[0].spec), results[0], steps)]
-        if name == "convert" and operands[0] in self.constants and results[0].spec.inexact:
-            if (known := self.constants[operands[0]]).dtype.kind != "c":
-                return [self._constant(known.astype(results[0].spec.dtype), results[0], steps)]
-        attributes = {key: _plain(given[key]) for key in given}
+            return [self._constant(_array(operation, results[0].spec), results[0], steps)]
+        known = self.constants.get(operands[0]) if name == "convert" else None
+        # A reduction is known by its initial value.
+        if known is not None and np.can_cast(known.dtype, results[0].spec.dtype):
+            return [self._constant(known.astype(results[0].spec.dtype), results[0], steps)]
+        attributes = {key: _plain(given[key]) for key in given if not key.endswith("layouts")}
         regions = [self.program(region, scope) for region in operation.regions]
         closures = [self._close(region) for region in regions]
         name = attributes["call_target_name"] if name == "custom_call" else name
@@ -130,14 +131,14 @@ def _value(kind: Any, maker: str) -> Any:
     return Value(Spec(kind.shape, _DTYPES[str(kind.element_type)]), maker)
 
 
-def _array(attribute: Any, spec: Any) -> Array:
+def _array(constant: Any, spec: Any) -> Array:
     """A scalar, if all entries are the same."""
     dtype = jnp.dtype(spec.dtype)
-    if not attribute.is_splat and dtype.kind in "iuf":
+    if dtype.kind in "iuf" and not (attribute := constant.attributes["value"]).is_splat:
         with contextlib.suppress(TypeError, ValueError, BufferError):
             return np.array(memoryview(attribute)).view(dtype).reshape(spec.shape)
     # The bindings lend no memory of the other types.
-    text = re.findall(r"dense<(.*)> :", str(attribute))[0]
+    text = re.findall(r"dense<(.*)> :", constant.get_asm(use_local_scope=True))[0]
     if text.startswith('"'):
         octets = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
         is_packed = dtype.kind == "b" and octets.size < np.prod(spec.shape)
@@ -147,7 +148,7 @@ def _array(attribute: Any, spec: Any) -> Array:
         return (octets != 0 if dtype.kind == "b" else octets.view(dtype)).reshape(spec.shape)
     part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
     entries = np.array([_number(word, part) for word in re.findall(r"[\w.+-]+", text)], part)
-    return entries.view(dtype).reshape(() if attribute.is_splat else spec.shape)
+    return entries.view(dtype).reshape(spec.shape if text.startswith("[") else ())
 
 
 def _number(word: str, dtype: Any) -> Any:

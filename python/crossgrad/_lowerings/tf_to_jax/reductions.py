@@ -114,9 +114,10 @@ def _sort(out: Out, *operands: Array, dimension: int) -> Any:
     return lax.sort((key, *operands), dimension, is_stable=True)[1:]
 
 
-@rule("top_k", "topk")
-def _top_k(out: Out, x: Array, *, largest: bool = True) -> Any:
-    return lax.top_k(x, out.shape[-1]) if largest else NotImplemented
+@rule("TopKV2")
+def _top_k(out: Out, x: Array) -> tuple[Array, Array]:
+    values, indices = lax.top_k(x, out.shape[-1])
+    return values, indices.astype(out.dtype)
 
 
 def _by_feature(x: Array, axis: int, *vectors: Array) -> tuple[tuple[int, ...], list[Array]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -65,4 +66,4 @@ def _iota(out: Out, *, iota_dimension: int) -> Array:
 
 @rule("get_dimension_size")
 def _length(out: Out, x: Array, *, dimension: int) -> Array:
-    return np.array(x.shape[dimension], out.dtype)
+    return jnp.asarray(x.shape[dimension]).astype(out.dtype)

@@ -120,13 +120,14 @@ class VariableForm(Functional):
 
     def _check_unchanged(self, name: str, after: Array, before: Array) -> None:
         before = tf.cast(before, after.dtype)
+        message = (
+            f'{self.name}: the call assigned to the weight "{name}". Keep what a call changes in '
+            "a variable that is made with trainable=False."
+        )
         if not tf.executing_eagerly():
-            tf.debugging.assert_equal(after, before)
+            tf.debugging.Assert(tf.reduce_all(after == before), [message])
         elif after.numpy().tobytes() != before.numpy().tobytes():
-            raise ValueError(
-                f'{self.name}: the call assigned to the weight "{name}". Keep what a call changes '
-                "in a variable that is made with trainable=False."
-            )
+            raise ValueError(message)
 
     def _variable(self, name: str, value: Array) -> Any:
         """A variable over the memory of `value`. TF copies that before it writes to it."""

@@ -37,7 +37,7 @@ class WrappedLayer(keras.Layer):
         options.setdefault("dtype", min(floats, default=None))
         options.setdefault("autocast", len(floats) == 1)
         super().__init__(**options)
-        self._bridge, self._is_fused = bridge, vars(bridge).get("_route") == "fused"
+        self._bridge, self._is_fused = bridge, bridge.route == "fused"
         # Keras does not look inside the namespace, so it tracks each variable once.
         made = {name: self._add(name, value) for name, value in weights.items()}
         self._made = types.SimpleNamespace(variables=made)

@@ -1,4 +1,4 @@
-"""Traces a TensorFlow body, and its derivatives, into graphs, and has XLA's bridge translate them."""
+"""Traces a TensorFlow body, and its derivatives, into graphs for XLA's bridge to translate."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from ....._core import Recipe, Spec
 from ....._protocol import Array, FlatFunction
-from ....._protocol.fusion import AnySpec, Program, Step, Tracer, Value, Witness
+from ....._protocol.fusion import AnySpec, Program, Size, Step, Tracer, Value, Witness
 from ....._runtime.fusion import blame, programs
 from ...tapes import isolated
 from .. import tracing
-from . import kernels, variables, walks
+from . import kernels, open_lengths, variables, walks
 from .derivatives import derived
 from .graphs import Graph
 from .nests import is_known
@@ -33,8 +33,6 @@ class Translation(NamedTuple):
 class TensorFlowTracer(Tracer):
     """A program is one step, a whole graph. The check is shown its nodes as steps of their own."""
 
-    is_unasked = False
-
     def __init__(self, device: int | None) -> None:
         self.device = device if tf.config.get_visible_devices("GPU") else None
         self._place = "CPU:0" if self.device is None else f"GPU:{self.device}"
@@ -42,18 +40,13 @@ class TensorFlowTracer(Tracer):
         self.settings = (self.device is not None and may_round,)
 
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
-        if not all(isinstance(spec, Spec) for spec in specs):
-            cause = (
-                "TensorFlow translates only for fixed shapes, and an argument has a symbolic one"
-            )
-            raise blame.refusal(cause, "", "give each axis a fixed length")
         return isolated(self._trace, derived(function, recipe), specs)
 
     def _trace(self, function: FlatFunction, specs: Sequence[AnySpec]) -> Program:
         inputs = [Value(spec) for spec in specs]
         try:
             with variables.allowed():
-                concrete = tracing.trace(function, _signature(inputs))
+                concrete = tracing.trace(function, _signature(specs))
         except tf.errors.OperatorNotAllowedInGraphError as error:
             cause = "Python reads a value that depends on the data, as an `if` does"
             remedy = "use tf.where or tf.cond, have tf.function convert the body"
@@ -61,11 +54,8 @@ class TensorFlowTracer(Tracer):
         if any(map(tf.is_symbolic_tensor, concrete.captured_inputs)):
             cause = "it closes over a tensor of another graph"
             raise blame.refusal(cause, "", "pass the tensor as an argument")
-        whole, outputs = Whole(Graph(concrete)), concrete.structured_outputs
-        if not all(x.shape.is_fully_defined() for x in outputs):
-            rewrite = lambda *arrays: whole.apply(Rewriting(False), list(arrays))  # noqa: E731
-            outputs = tracing.trace(rewrite, _signature(inputs)).structured_outputs
-        results = [Value(Spec(x.shape.as_list(), x.dtype.name)) for x in outputs]
+        whole = Whole(Graph(concrete))
+        results = list(map(Value, _result_specs(whole, specs)))
         return Program(inputs, {}, [Step(whole, tuple(inputs), {}, results, "")], results)
 
     def purified(self, program: Program) -> Program:
@@ -74,8 +64,10 @@ class TensorFlowTracer(Tracer):
     def expand(self, step: Step, function: Callable[..., Any] | None = None) -> Program | None:
         return None
 
-    def translated(self, program: Program) -> Translation:
-        walk = Rewriting(self.is_unasked)
+    def translated(self, program: Program, specs: Sequence[AnySpec]) -> Translation:
+        """`specs` are those of the inputs, with a number for each open length."""
+        is_open = specs != [value.spec for value in program.inputs]
+        walk = (open_lengths.Logged if is_open else Rewriting)(self.is_unasked)
 
         def rewrite(*arrays: Array) -> list[Array]:
             results = _evaluate(program, arrays, walk)
@@ -87,9 +79,7 @@ class TensorFlowTracer(Tracer):
             return (node.op, node.line) if node else ("an operation", "")
 
         try:
-            module = isolated(
-                kernels.translated, rewrite, _signature(program.inputs), "hlo_serialized"
-            )
+            module = isolated(kernels.translated, rewrite, _signature(specs), "hlo_serialized")
         except ValueError as error:
             op, line = origin(str(error))
             why = re.sub(r"^Failed getting HLO text: '|\s*(\{\{|\[\[|\n)(?s:.*)", "", str(error))
@@ -108,7 +98,7 @@ class TensorFlowTracer(Tracer):
         # No node tells alone whether the lists are right.
         if isinstance(whole, Whole) and not whole.is_flat and whole.graph.has_lists:
             flat = [flattened(results)]
-            step = step_of(Whole(whole.graph, is_flat=True), inputs, flat, "")
+            step = step_of(Whole(whole.graph, is_flat=True), inputs, flat)
             if witness.wants(step):
                 witness.see(step, inputs, flat)
         return results
@@ -122,8 +112,19 @@ class TensorFlowTracer(Tracer):
             return tf.identity(array)
 
 
-def _signature(values: Sequence[Value]) -> list[Any]:
-    return [tf.TensorSpec(value.spec.shape, value.spec.dtype) for value in values]
+def _signature(specs: Sequence[AnySpec]) -> list[Any]:
+    shapes = ([None if isinstance(n, Size) else n for n in spec.shape] for spec in specs)
+    return [tf.TensorSpec(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
+
+
+def _result_specs(whole: Whole, specs: Sequence[AnySpec]) -> list[AnySpec]:
+    if not all(isinstance(spec, Spec) for spec in specs):
+        return open_lengths.result_specs(whole, specs)
+    outputs = whole.graph.concrete.structured_outputs
+    if not all(x.shape.is_fully_defined() for x in outputs):
+        rewrite = lambda *arrays: whole.apply(Rewriting(False), list(arrays))  # noqa: E731
+        outputs = tracing.trace(rewrite, _signature(specs)).structured_outputs
+    return [Spec(x.shape.as_list(), x.dtype.name) for x in outputs]
 
 
 def _evaluate(program: Program, inputs: Sequence[Array], walk: walks.Walk) -> list[Array]:

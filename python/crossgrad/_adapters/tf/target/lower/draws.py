@@ -1,4 +1,4 @@
-"""Stateless draws with the numbers of TensorFlow's own kernels. XLA's make others of the same bits."""
+"""Stateless draws with the numbers of TensorFlow's kernels. XLA's make others of the same bits."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -48,6 +49,10 @@ class Function:
         self.results = [self.place(definition.ret[r.name]) for r in definition.signature.output_arg]
         self.nodes = list(self.needed_for(list(self._by_name)))
 
+    @functools.cached_property
+    def read(self) -> set[Place]:
+        return {*self.results, *(place for node in self.nodes for place in node.inputs)}
+
     def place(self, reference: str) -> Place:
         name, *result = reference.split(":")
         return name, self._by_name[name].offsets[result[0]] + int(result[1]) if result else 0
@@ -68,16 +73,11 @@ class Function:
         graph = self.graph.concrete.graph
         if self.caller is not None:
             graph = private.called_graph(graph, self.name)
-        # A tape names a gradient after its operation.
-        parts = name.removeprefix("gradient_tape/").split("/")
-        known = (
-            n for end in range(len(parts), 0, -1) if (n := "/".join(parts[:end])) in self._by_name
-        )
-        try:
-            frames = graph.get_operation_by_name(next(known, name)).traceback
+        line = ""
+        # A gradient may have made this version of the function, without a graph of the same nodes.
+        with contextlib.suppress(AttributeError, KeyError):
+            frames = _forward(graph.get_operation_by_name(name)).traceback or ()
             line = blame.line_in_files((f.filename, f.lineno, f.name) for f in list(frames)[::-1])
-        except (AttributeError, KeyError, TypeError):  # A loaded function has no stacks.
-            line = ""
         return line or (self.caller.line if self.caller else "")
 
 
@@ -91,9 +91,7 @@ class Node:
         self.op: str = self.definition.op
         self.schema = self.function.graph.concrete.graph.op_def_for_type(self.op)
         given = self.definition.attr
-        self.attributes = {
-            a.name: given[a.name] if a.name in given else a.default_value for a in self.schema.attr
-        }
+        self.attributes = {a.name: given.get(a.name, a.default_value) for a in self.schema.attr}
         self.offsets: dict[str, int] = {}
         self.dtypes: list[Any] = []
         for result in self.schema.output_arg:
@@ -129,6 +127,23 @@ class Node:
 
     def refusal(self, cause: str, remedy: str | None = None) -> FusionError:
         return blame.refusal(cause, self.line, remedy)
+
+
+def _forward(operation: Any) -> Any:
+    """The operation of whose gradient this one is a part, as far as names tell; or else itself."""
+    if not operation.name.startswith(("gradient_tape/", "gradients/")):
+        return operation
+    scope = operation.name.partition("/")[2].rpartition("/")[0]
+    rules = {frame.name for frame in operation.traceback or ()}
+    read = {tensor.name for tensor in operation.inputs}
+
+    def likeness(other: Any) -> tuple[bool, bool, bool]:
+        has_scope = f"{scope}/".startswith((f"{other.name}/", f"{other.name}_grad/"))
+        is_near = any(tensor.name in read for tensor in (*other.inputs, *other.outputs))
+        return has_scope, f"_{other.type}Grad" in rules, is_near
+
+    best = max(operation.graph.get_operations(), key=likeness)
+    return best if any(likeness(best)[:2]) else operation
 
 
 def _plain(attribute: Any) -> Any:

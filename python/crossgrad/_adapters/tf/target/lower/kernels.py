@@ -33,10 +33,25 @@ def updated(array: Array, part: Array, starts: Sequence[Array]) -> Array:
     return create("XlaDynamicUpdateSlice", [array, part, starts], attributes)[0]
 
 
+def left_to_jax(node: Node, x: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:
+    """A custom call of the operation's own name, for which the lowering has a rule."""
+    value = tf.compat.v1.AttrValue
+    results = [dtype.as_datatype_enum for dtype in node.dtypes[: len(shapes)]]
+    attributes = {
+        "call_target_name": value(s=node.op.encode()),
+        "backend_config": value(s=b""),
+        "has_side_effect": value(b=False),
+        "operand_dtypes": value(list={"type": [tf.as_dtype(x.dtype).as_datatype_enum]}),
+        "result_dtypes": value(list={"type": results}),
+        "result_shapes": value(list={"shape": [tf.TensorShape(s).as_proto() for s in shapes]}),
+    }
+    return create("XlaCustomCallV2", [x], attributes)
+
+
 def execute(node: Node, inputs: Sequence[Array]) -> list[Array]:
     if not hasattr(tf.raw_ops, node.op):
         return execute_in_graph(node, inputs, node.op.startswith("Xla"))
-    remaining, names = list(inputs), _parameters(node.op)
+    remaining, names = list(map(tf.convert_to_tensor, inputs)), _parameters(node.op)
     arguments = {name: node[name] for name in names if name in node.attributes}
     for name, argument in zip(names, node.schema.input_arg):
         taken = [remaining.pop(0) for _ in node.dtypes_of(argument)]

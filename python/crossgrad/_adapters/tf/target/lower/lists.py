@@ -130,7 +130,7 @@ def _concatenate(node: Node, items: Items, shape: Array, _: Array) -> list[Any]:
 
 def _split(node: Node, tensor: Array, _: Array, lengths: Array) -> list[Any]:
     if not is_known(lengths) or len(set(lengths)) != 1:
-        raise nests.Mismatch
+        raise nests.MismatchError
     rows = tf.reshape(tensor, [len(lengths), lengths[0], *tensor.shape[1:]])
     return [_of_length(rows, len(lengths))]
 

@@ -20,7 +20,7 @@ from .graphs import Node
 from .variables import Handle
 
 
-class Mismatch(Exception):
+class MismatchError(Exception):
     """Two values cannot share a template."""
 
 
@@ -28,7 +28,7 @@ class Mismatch(Exception):
 def refusing(node: Node, cause: str) -> Iterator[None]:
     try:
         yield
-    except Mismatch:
+    except MismatchError:
         raise node.refusal(cause, "pad the tensors to one shape") from None
 
 
@@ -83,12 +83,12 @@ def joined(first: Any, second: Any, lead: tuple[int, ...] = ()) -> Any:
     if len(present) == 1 and (_is_opaque(x := present[0]) or (is_known(x) and is_exact(x))):
         return x
     if any(map(_is_opaque, present)):
-        raise Mismatch
+        raise MismatchError
     if is_known(first) and is_known(second) and np.array_equal(first, second):
         return first
     shapes = {tuple(x.shape[0 if is_known(x) else len(lead) :]) for x in present}
     if len(shapes) > 1:
-        raise Mismatch
+        raise MismatchError
     return tf.TensorSpec(lead + shapes.pop(), present[0].dtype)
 
 

@@ -22,13 +22,14 @@ from .graphs import Node
 from .guards import GUARDS
 from .nests import is_known
 
-# A constant that is larger than this, and than what it is made of, is better made by the program.
-_MOST_FLOATS, _MOST_INTEGERS = 1 << 8, 1 << 20
 _USE_MASKS = "compute all entries and choose with tf.where"
 
 
 class Rewriting(Control):
     """`is_unasked` is for `route="auto"`, whose body XLA compiles anyway, without any guard."""
+
+    most_folded: tuple[float, float] = 1 << 8, 1 << 20
+    """Floats, and integers. The program makes a constant that is larger, also than its inputs."""
 
     def __init__(self, is_unasked: bool) -> None:
         super().__init__(is_unasked)
@@ -89,9 +90,7 @@ class Rewriting(Control):
         except tf.errors.OpError:  # The node may be in a branch that is never taken.
             return None
         given = max(x.size for x in inputs)
-        limits = (
-            max(given, _MOST_INTEGERS if nests.is_exact(x) else _MOST_FLOATS) for x in results
-        )
+        limits = (max(given, self.most_folded[nests.is_exact(x)]) for x in results)
         return results if all(x.size <= limit for x, limit in zip(results, limits)) else None
 
     def _rewritten(self, node: Node, inputs: list[Any]) -> list[Any]:
@@ -107,8 +106,8 @@ class Rewriting(Control):
             return [None]
         if tf.variant in node.dtypes or not all(is_known(x) or tf.is_tensor(x) for x in inputs):
             raise node.refusal(f"{node.op} works on strings or objects, which XLA lacks")
-        if node.op == "SelfAdjointEigV2" and self._is_unasked:
-            raise node.refusal("its eigenvectors could change their signs")
+        if node.op in walks.AMBIGUOUS and self._is_unasked:
+            raise node.refusal(f"the vectors of {node.op} could change their signs")
         if walks.is_stateless_draw(node.op) and not self.is_compiled:
             if node.op not in draws.RULES:
                 remedy = "draw inside a tf.function(jit_compile=True), which has XLA's numbers"

@@ -16,9 +16,6 @@ from ....._protocol.fusion import Step, Value, Witness
 from . import kernels, walks
 from .graphs import Graph, Node
 
-AMBIGUOUS = ("Svd", "SelfAdjointEigV2")
-"""Only their first result is unique."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Whole:
@@ -54,6 +51,8 @@ class Kernel:
 
     node: Node = dataclasses.field(compare=False)
     constants: dict[int, Array] = dataclasses.field(compare=False)
+    kept: tuple[int, ...]
+    """The results that are compared. One that nothing reads may be a kernel's scratch space."""
     is_compiled: bool
     digest: bytes
 
@@ -62,7 +61,9 @@ class Kernel:
         attributes = [value.SerializeToString() for value in node.attributes.values()]
         contents = [(n, x.shape, x.tobytes()) for n, x in constants.items()]
         digest = hashlib.blake2b(repr((node.op, attributes, contents)).encode()).digest()
-        return cls(node, constants, is_compiled, digest)
+        count = 1 if node.op in walks.AMBIGUOUS else len(node.dtypes)
+        kept = tuple(n for n in range(count) if (node.name, n) in node.function.read)
+        return cls(node, constants, kept, is_compiled, digest)
 
     def __str__(self) -> str:
         return self.node.op
@@ -72,14 +73,26 @@ class Kernel:
             arrays = [*arrays[:n], constant, *arrays[n:]]
         walk.is_compiled = self.is_compiled
         results = walk.kernel(self.node, arrays)
-        return results[:1] if self.node.op in AMBIGUOUS else results
+        return [results[n] for n in self.kept]
 
 
-def step_of(operator: Any, operands: Sequence[Array], results: Sequence[Array], line: str) -> Step:
+class _Shown(Step):
+    """Only a refusal asks for its line, which is slow to find."""
+
+    @property
+    def line(self) -> str:
+        return self.operator.node.line if isinstance(self.operator, Kernel) else ""
+
+    @line.setter
+    def line(self, _: str) -> None:
+        pass
+
+
+def step_of(operator: Any, operands: Sequence[Array], results: Sequence[Array]) -> Step:
     def described(arrays: Sequence[Array]) -> list[Value]:
         return [Value(Spec(tuple(x.shape), x.dtype.name)) for x in arrays]
 
-    return Step(operator, tuple(described(operands)), {}, described(results), line)
+    return _Shown(operator, tuple(described(operands)), {}, described(results), "")
 
 
 class Run(walks.Walk):
@@ -111,7 +124,7 @@ class Run(walks.Walk):
             return [np.asarray(x) for x in results]
         if is_plain and results and node not in self._shown:
             self._shown.add(node)
-            self._show(node, inputs, results[:1] if node.op in AMBIGUOUS else results)
+            self._show(node, inputs, results)
         return results
 
     def _execute(self, node: Node, inputs: list[Array]) -> list[Array]:
@@ -119,7 +132,7 @@ class Run(walks.Walk):
             return kernels.execute(node, inputs)
         if node.op == "Assert":
             return []
-        if not walks.is_stateless_draw(node.op) and node.op not in AMBIGUOUS:
+        if not walks.is_stateless_draw(node.op) and node.op not in walks.AMBIGUOUS:
             try:
                 return kernels.execute(node, inputs)
             except tf.errors.OpError:  # XLA accepts more.
@@ -131,7 +144,8 @@ class Run(walks.Walk):
         constants = {n: x for n, x in known if x.dtype.kind in "iub"}
         operands = [tf.convert_to_tensor(x) for n, x in enumerate(inputs) if n not in constants]
         if all(x.dtype.is_numeric or x.dtype.is_bool for x in operands):
-            step = step_of(Kernel.of(node, constants, self.is_compiled), operands, results, "")
+            kernel = Kernel.of(node, constants, self.is_compiled)
+            results = [results[n] for n in kernel.kept]
+            step = step_of(kernel, operands, results)
             if self._witness.wants(step):
-                step.line = node.line
                 self._witness.see(step, operands, results)

@@ -26,7 +26,7 @@ def _entries(vector: Array) -> list[Any]:
     return [None] * vector.shape[0] if known is None else list(known)
 
 
-def _sliced_axes(node: Node, rank: int, count: int) -> Iterator[tuple[int, int]]:
+def sliced_axes(node: Node, rank: int, count: int) -> Iterator[tuple[int, int]]:
     """Each position in a slice's bounds that stands for one axis, and that axis."""
     ellipsis, new = node["ellipsis_mask"], node["new_axis_mask"]
     plain = [n for n in range(count) if not (ellipsis | new) >> n & 1]
@@ -35,10 +35,10 @@ def _sliced_axes(node: Node, rank: int, count: int) -> Iterator[tuple[int, int]]
 
 
 def _fixed_bounds(require: Require, node: Node, shape: list[int], begin: Array, end: Array) -> Any:
-    """Splits a slice into a window at the indices that the data decides, and a fixed slice of it."""
+    """A slice as a window at the indices that the data decides, and a fixed slice of that."""
     first, last = _entries(begin), _entries(end)
     starts, window = [0] * len(shape), list(shape)
-    for n, axis in _sliced_axes(node, len(shape), len(first)):
+    for n, axis in sliced_axes(node, len(shape), len(first)):
         if node["shrink_axis_mask"] >> n & 1:
             index = tf.cast(begin[n], tf.int32)
             require(guards.within(begin[n], -shape[axis], shape[axis]))
@@ -126,10 +126,30 @@ def _nearest_gradient(_: Require, node: Node, gradient: Array, size: Array) -> A
     return [tf.transpose(tf.reshape(sums, [*size, *sums.shape[1:]]), [2, 0, 1, 3])]
 
 
+def _top_k(_: Require, node: Node, x: Array, count: Array) -> Any:
+    """The bridge would sort everything."""
+    if not is_known(count):
+        return NotImplemented
+    return kernels.left_to_jax(node, x, [[*x.shape[:-1], count]] * 2)
+
+
+def _singular_values(_: Require, node: Node, x: Array) -> Any:
+    """The bridge's own iteration stops at six digits."""
+    *batch, rows, columns = x.shape
+    least = min(rows, columns)
+    if not node["compute_uv"]:
+        return [*kernels.left_to_jax(node, x, [[*batch, least]]), None, None]
+    bases = [[*batch, n, n if node["full_matrices"] else least] for n in (rows, columns)]
+    return kernels.left_to_jax(node, x, [[*batch, least], *bases])
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "StridedSlice": _strided_slice,
     "StridedSliceGrad": _strided_slice_gradient,
     "Pad": _pad,
+    "TopKV2": _top_k,
+    "Svd": _singular_values,
+    "Lu": lambda _, node, x: kernels.left_to_jax(node, x, [x.shape, x.shape[:-1]]),
     "MaxPoolGradGrad": _at_the_maxima,
     "MaxPool3DGradGrad": _at_the_maxima,
     "ResizeNearestNeighborGrad": _nearest_gradient,

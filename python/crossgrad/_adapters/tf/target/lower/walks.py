@@ -17,6 +17,8 @@ LOOPS = ("While", "StatelessWhile")
 CHOICES = ("If", "StatelessIf", "Case", "StatelessCase")
 IDENTITIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "NoOp")
 SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+AMBIGUOUS = ("Svd", "SelfAdjointEigV2")
+"""Only their first result is unique."""
 
 _WITHOUT_STATE = ("Assert", "CheckNumerics", "CheckNumericsV2", "Empty", "XlaCallModule")
 _IN_PYTHON = ("EagerPyFunc", "PyFunc", "PyFuncStateless")
