@@ -27,6 +27,8 @@ def call(wrapped: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         containers = list(leaves.lent)
         while values := dynamo.ask(planning.assigned_values, outlines, leaves.addresses):
             outlines += [leaves.take(value) for value in values]
+        edited = dynamo.ask(planning.edited_tensors)
+        leaves.tensors += [torch.as_tensor(x).detach() for x in edited]
         graphed = leaves.tensors, leaves.integers, leaves.floats
         token, refusal = dynamo.ask(planning.plan, *graphed, leaves.arrays, containers)
         if not refusal:

@@ -121,11 +121,13 @@ def origin(variable: Variable) -> Origin | None:
         variable.source.base if isinstance(variable.source, NumpyTensorSource) else variable.source
     )
     code = _reader([source] if source else [])
-    if code is None:
-        return None
+    return None if code is None else Origin(code, value_of(code))
+
+
+def value_of(code: str) -> Any:
+    """The real object that a source's code reads from the traced frame."""
     output = InstructionTranslator.current_tx().output
-    scope = {**_get_closure_vars(), "L": output.local_scope, "G": output.global_scope}
-    return Origin(code, eval(code, scope))
+    return eval(code, {**_get_closure_vars(), "L": output.local_scope, "G": output.global_scope})
 
 
 def _reader(sources: Sequence[Any]) -> str | None:

@@ -18,7 +18,7 @@ from ....._runtime.fusion.blame import refusal
 from ....._runtime.fusion.fused import Fusion, Operation
 from .. import exporting
 from ..surroundings import outside
-from . import dynamo, outline
+from . import dynamo, edits, outline
 from .deferred import Unavailable
 from .site import CallSite
 from .trials import places, stand_in
@@ -48,6 +48,10 @@ def plan(
     call = _Call(site, origins, tensors, integers, floats)
     if (fusion := call.find()) is None:
         raise exporting.callback_refusal(site.name)
+    reached = reach.Reach(fusion.request.roots).in_use().leaves if site.edited else []
+    if any(edits.is_among(tensor, reached) for tensor in site.edited):
+        cause = f"{site.name} cannot be fused: the compiled function edits a tensor in its reach"
+        raise refusal(cause, "", "pass that tensor as an argument")
     site.is_fused, site.fusion = True, fusion
     inputs = [tensors[n] for n in site.order]
     outputs = [torch.zeros(0, device="cpu") for _ in fusion.results]

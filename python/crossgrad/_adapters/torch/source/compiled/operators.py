@@ -6,6 +6,7 @@ activation, so residuals live exactly as long as the graph that needs them.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -80,7 +81,9 @@ def call(
             tensor.detach() if shared and isinstance(tensor, torch.nn.Parameter) else tensor.clone()
             for tensor, shared in zip(tensors, site.shared)
         ]
-        with site.prepared(given, integers, [x.item() for x in floats]) as (op, inputs, lent):
+        edits = site.with_edits(given) if site.edited else contextlib.nullcontext()
+        with edits, site.prepared(given, integers, [x.item() for x in floats]) as prepared:
+            op, inputs, lent = prepared
             op, copies = op.following(operation.recipe), lent and Copies(lent)
             outputs, node = checkpointing.run(op, inputs, None, collect)
         if copies and copies.changed() != site.refills:

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ....._protocol.fusion import FusionError
 from ....._runtime.errors import exception_text
 from .. import transforms
-from . import dynamo, inlining, outline
+from . import dynamo, edits, inlining, outline
 from .deferred import Deferred
 from .dynamo import Variable
 from .site import CallSite, symbols
@@ -39,6 +39,12 @@ def assigned_values(outlines: Variable, addresses: Variable) -> list[Variable]:
     return values
 
 
+def edited_tensors() -> list[Variable]:
+    """Those that the traced code edits in place, and that the body may read."""
+    _latest.edited, variables = edits.of_next_call([_latest.outlines, *_latest.objects])
+    return variables
+
+
 def plan(
     tensors: Variable, integers: Variable, floats: Variable, arrays: Variable, lent: Variable
 ) -> tuple[str, str]:
@@ -46,6 +52,7 @@ def plan(
     outlines, objects, deferred = map(vars(_latest).pop, ("outlines", "objects", "deferred"))
     leaves = [list(map(dynamo.fake, found.items)) for found in (tensors, integers, floats)]
     site = CallSite(outlines, objects, deferred)
+    site.edited = vars(_latest).pop("edited")
     site.shared = [issubclass(x.python_type(), torch.nn.Parameter) for x in tensors.items]
     site.has_tangents = list(map(transforms.has_tangent, leaves[0]))
     site.lent = dynamo.outlive_call(lent.items)
@@ -108,8 +115,14 @@ def _follow_changes(site: CallSite, trials: Trials, deferred: Deferred) -> None:
         # The body has not run, so what it does is a guess, which can justify no error.
         if not may_break:
             return
-        if site.lent or site.hidden or deferred.withholds:
+        if site.lent or site.hidden or site.edited or deferred.withholds:
             raise _Refusal("with out=, nothing shows what the body does with its Python objects.")
+    addresses = [place for place in first.writes if isinstance(place, int)]
+    if any(start <= x < end for start, end in map(edits.span, site.edited) for x in addresses):
+        raise _Refusal(
+            "the body and the compiled function both write to one tensor in place. Return the "
+            "new value instead, or drop fullgraph=True."
+        )
     if first.writes:
         deferred.watch(first.writes)
     if first.changes_arrays or first.changes_copies:

@@ -15,7 +15,7 @@ from ....._protocol import Array
 from ....._runtime.fusion.fused import Fusion
 from ....._runtime.reach import Slot, swapped
 from ....._runtime.sizes.expression import Expression, evaluate
-from . import outline
+from . import edits, outline
 from .deferred import Deferred, Unavailable, holder_of
 from .lent import Refills
 from .outline import Outline
@@ -46,6 +46,8 @@ class CallSite:
     """The tensors that are parameters, and so need no copy."""
     has_tangents: list[bool]
     """Later passes enter forward mode below Python, where it cannot be seen."""
+    edited: list[Array]
+    """The real tensors for which the graph's last ones stand. See `edits`."""
     lent: list[int]
     """Of the containers that the body gets a copy of, those that are read after the call."""
     refills: Refills = ()
@@ -130,6 +132,11 @@ class CallSite:
 
     def holding(self, assigned: list[Slot]) -> contextlib.AbstractContextManager[None]:
         return swapped(assigned, self._turn) if assigned else _AS_THEY_ARE
+
+    @contextlib.contextmanager
+    def with_edits(self, tensors: Sequence[Array]) -> Iterator[None]:
+        with self._turn, edits.holding(self.edited, tensors[-len(self.edited) :]):
+            yield
 
     def _slots(self, leaves: dict[str, Any]) -> Iterator[Slot]:
         values = iter(self._values)
