@@ -46,7 +46,8 @@ def callback_refusal(name: str) -> FusionError:
 
 def require_derivative(op: Fused, arrays: Sequence[Array]) -> None:
     for n, fault in faults(op, arrays).items():
-        if torch.is_grad_enabled() and torch.func.debug_unwrap(arrays[n]).requires_grad:
+        is_tracked = arrays[n].requires_grad or torch.func.debug_unwrap(arrays[n]).requires_grad
+        if is_tracked and torch.is_grad_enabled():
             raise FusionError(
                 f"{op.name} cannot be exported with its gradient: torch would differentiate the "
                 f"body's steps, and for {_path(op, n)} {fault}. For inference, export under "

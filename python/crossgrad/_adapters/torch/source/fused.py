@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from ...._runtime.derivatives import Mode, derive, marked
 from ...._runtime.fusion import sizes
 from .. import private
 from . import exporting, transforms
+from .reuse import Reuse, recorder
 from .surroundings import device_of, without_autocast
 from .surroundings import outside as outside
 
@@ -47,28 +49,59 @@ def bind(op: Fused, arrays: Sequence[Array]) -> Sequence[Array]:
     arrays = [x if x.device == device else x.to(device) for x in arrays]
     if exporting.is_active():
         exporting.require_derivative(op, arrays)
+        # torch exports no `autograd.Function` under a transform.
+        if transforms.are_active(arrays):
+            return _Operation(op, ()).run(arrays)
     if torch.is_grad_enabled():
         # torch does not save these for a backward pass.
         arrays = [x.clone() if x.is_inference() else x for x in arrays]
-    return _bind(op, (), arrays)
+    return _Operation(op, ())(arrays)
 
 
-def _bind(op: Fused, maps: Maps, arrays: Sequence[Array]) -> Sequence[Array]:
-    # `torch.func` would open a tuple among the arguments.
-    apply = functools.partial(_Inlined.apply, functools.partial(_run, op, maps))
-    return transforms.through_legacy_batches(apply, arrays)
+class _Operation:
+    """One use of `op`. For a derivative, `earlier` is what its own operation has computed."""
 
+    def __init__(self, op: Fused, maps: Maps, earlier: Reuse | None = None) -> None:
+        self.op, self.maps, self.computed = op, maps, earlier
 
-def _run(op: Fused, maps: Maps, *arrays: Array) -> tuple[Array, ...]:
-    function = op.lowered()
-    if exporting.is_active():
-        function = functools.partial(exporting.guarded, op, function)
-    for mapped in reversed(maps):
-        function = functools.partial(_over_rows, function, mapped)
-    layout = torch.preserve_format if op.recipe.derivatives else torch.contiguous_format
-    with without_autocast():
+    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        return transforms.through_legacy_batches(functools.partial(_Inlined.apply, self), arrays)
+
+    def run(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        function = self.op.lowered()
+        if exporting.is_active():
+            function = functools.partial(exporting.guarded, self.op, function)
+        else:
+            self.computed = None if recorder() is None else Reuse(self.computed)
+        for mapped in reversed(self.maps):
+            function = functools.partial(_over_rows, function, mapped)
+        with without_autocast(), self.computed or contextlib.nullcontext():
+            results = function(*arrays)
         # A result may be an operand, a constant or a view of one. A compiler drops idle copies.
-        return tuple(y.clone(memory_format=layout) for y in function(*arrays))
+        layout = torch.preserve_format if self.op.recipe.derivatives else torch.contiguous_format
+        return tuple(y.clone(memory_format=layout) for y in results)
+
+    def over(self, mapped: Mask, arrays: Sequence[Array]) -> Sequence[Array]:
+        return _Operation(self.op, (tuple(mapped), *self.maps))(arrays)
+
+    def derive(
+        self, mode: Mode, inputs: Sequence[Array], seeds: Derivatives, wanted: Mask
+    ) -> list[Array | None]:
+        seeded, maps = [seed is not None for seed in seeds], self.maps
+
+        def apply(derivative: Fused, operands: list[Array]) -> Sequence[Array]:
+            of_seeds = (marked(m if mode == "jvp" else seeded, seeded) for m in maps)
+            grown = [(*m[: derivative.kept], *more) for m, more in zip(maps, of_seeds)]
+            results = _Operation(derivative, tuple(filter(any, grown)), self.computed)(operands)
+            # A derivative may have dropped the only operands that some `vmap` maps.
+            for n in (n for n, mapped in enumerate(grown) if not any(mapped)):
+                first = maps[n].index(True)
+                count = inputs[first].shape[sum(m[first] for m in maps[:n])]
+                results = [torch.stack([result] * count, n) for result in results]
+            return results
+
+        op = self.op.tracking(wanted if mode == "vjp" else seeded)
+        return derive(op, mode, inputs, seeds if any(wanted) else (), wanted, apply)
 
 
 def _over_rows(function: FlatFunction, mapped: Mask, *arrays: Array) -> list[Array]:
@@ -82,22 +115,17 @@ def _over_rows(function: FlatFunction, mapped: Mask, *arrays: Array) -> list[Arr
     return [torch.stack(column) for column in zip(*rows)]
 
 
-def is_inexact(array: Array) -> bool:
-    return bool(array.is_floating_point() or array.is_complex())
-
-
 class _Inlined(torch.autograd.Function):
     """A call or any of its derivatives, whose own derivatives and batches are again such."""
 
     @staticmethod
-    def forward(run: Any, *arrays: Array) -> tuple[Array, ...]:
-        results: tuple[Array, ...] = run(*arrays)
-        return results
+    def forward(operation: _Operation, *arrays: Array) -> tuple[Array, ...]:
+        return operation.run(arrays)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, ...]) -> None:
-        (ctx.op, ctx.maps), arrays = inputs[0].args, inputs[1:]
-        ctx.inexact = list(map(is_inexact, output))
+        ctx.operation, *arrays = inputs
+        ctx.inexact = [array.is_floating_point() or array.is_complex() for array in output]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*transforms.unmarked(output, ctx.inexact))
         ctx.save_for_backward(*arrays)
@@ -106,43 +134,22 @@ class _Inlined(torch.autograd.Function):
     @staticmethod
     @private.hidden_from_dynamo
     def backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
-        wrt = transforms.needed(ctx, 1)
-        found = _derive(ctx.op.tracking(wrt), ctx.maps, "vjp", ctx.saved_tensors, cotangents, wrt)
+        wrt, maps = transforms.needed(ctx, 1), ctx.operation.maps
+        found = ctx.operation.derive("vjp", ctx.saved_tensors, cotangents, wrt)
         # What the rows share gets the sum of their gradients.
-        shared = ([n for n, m in enumerate(ctx.maps) if not m[i]] for i in range(len(wrt)))
+        shared = ([n for n, mapped in enumerate(maps) if not mapped[i]] for i in range(len(wrt)))
         return None, *(
-            g.sum(axes) if axes and g is not None else g for g, axes in zip(found, shared)
+            g if g is None or not axes else g.sum(axes) for g, axes in zip(found, shared)
         )
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Array | None) -> tuple[Array | None, ...]:
         inputs, outputs = ctx.saved_tensors[: len(tangents)], ctx.saved_tensors[len(tangents) :]
-        op = ctx.op.tracking([tangent is not None for tangent in tangents])
-        found = _derive(op, ctx.maps, "jvp", inputs, tangents, ctx.inexact)
+        found = ctx.operation.derive("jvp", inputs, tangents, ctx.inexact)
         return transforms.filled(found, outputs, ctx.inexact)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], run: Any, *arrays: Array) -> Any:
-        (op, maps), dims = run.args, dims[1:]
-        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(arrays, dims)]
-        results = _bind(op, (tuple(dim is not None for dim in dims), *maps), moved)
+    def vmap(info: Any, dims: tuple[Any, ...], operation: _Operation, *arrays: Array) -> Any:
+        moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(arrays, dims[1:])]
+        results = operation.over([dim is not None for dim in dims[1:]], moved)
         return results, (0,) * len(results)
-
-
-def _derive(
-    op: Fused, maps: Maps, mode: Mode, inputs: Sequence[Array], seeds: Derivatives, wanted: Mask
-) -> list[Array | None]:
-    seeded = [seed is not None for seed in seeds]
-
-    def apply(derivative: Fused, operands: list[Array]) -> Sequence[Array]:
-        of_seeds = (marked(m if mode == "jvp" else seeded, seeded) for m in maps)
-        grown = [(*m[: derivative.kept], *more) for m, more in zip(maps, of_seeds)]
-        results = _bind(derivative, tuple(filter(any, grown)), operands)
-        # A derivative may have dropped the only operands that some `vmap` maps.
-        for n in (n for n, mapped in enumerate(grown) if not any(mapped)):
-            first = maps[n].index(True)
-            count = inputs[first].shape[sum(m[first] for m in maps[:n])]
-            results = [torch.stack([result] * count, n) for result in results]
-        return results
-
-    return derive(op, mode, inputs, seeds, wanted, apply) if any(wanted) else [None] * len(wanted)
