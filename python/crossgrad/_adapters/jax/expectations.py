@@ -261,3 +261,22 @@ def lowered_function(lowerings: Any, primitive: Any) -> Any:
 def shows_lowered_functions(lowerings: Any) -> bool:
     function = lowered_function(lowerings, jax.lax.igamma_p)
     return len(jax.make_jaxpr(function)(*np.ones((2, 1), np.float32)).eqns) > 1
+
+
+def drops_references(drop: Any) -> bool:
+    closed = drop(jax.make_jaxpr(lambda x: jax.new_ref(x)[...])(_SCALAR))
+    return not closed.effects and len(closed.out_avals) == 1
+
+
+def draws(**params: Any) -> Callable[[Any], bool]:
+    """The fusion check compares the numbers themselves."""
+
+    def has_the_shape(draw: Any) -> bool:
+        keyed = lambda x: draw(jax.random.key(0), x, **params)  # noqa: E731
+        return bool(jax.eval_shape(keyed, np.ones(2, np.float32)).shape == (2,))
+
+    return has_the_shape
+
+
+def is_elementwise(function: Any) -> bool:
+    return bool(jax.eval_shape(function, _SCALAR, _SCALAR).shape == ())

@@ -70,6 +70,8 @@ prune_program = probe("jax._src.interpreters.pxla", "_dce_jaxpr", expect.prunes_
 has_started = probe("jax._src.xla_bridge", "backends_are_initialized", lambda f: type(f()) is bool)
 make_cpu_client = probe("jaxlib.xla_client", "make_cpu_client", expect.makes_clients)
 
+_RANDOM = "jax._src.random.core"
+
 # These checks need an array, which starts the backends.
 __getattr__ = on_first_use(
     globals(),
@@ -83,6 +85,12 @@ __getattr__ = on_first_use(
         "jax.interpreters.partial_eval", "dce_jaxpr", expect.drops_dead_code
     ),
     lowerings=lambda: probe("jax.interpreters.mlir", "_lowerings", expect.shows_lowered_functions),
+    drop_references=lambda: probe(
+        "jax._src.interpreters.pxla", "_discharge_internal_refs", expect.drops_references
+    ),
+    draw_gamma=lambda: probe(_RANDOM, "_gamma_impl_local", expect.draws(log_space=False)),
+    draw_poisson=lambda: probe(_RANDOM, "_poisson_impl_local", expect.draws(dtype="int32")),
+    gamma_slope=lambda: probe("jax._src.lax.special", "random_gamma_grad", expect.is_elementwise),
     array_type=lambda: probe("jax._src.array", "ArrayImpl", expect.is_array_type),
     rewrap=lambda: probe(
         "jax._src.array", "ArrayImpl._rewrap_with_aval_and_sharding", expect.rewraps

@@ -35,7 +35,7 @@ def _require_all(out: Out, subset: Any, count: Any) -> None:
 @rule("cholesky")
 def _cholesky(out: Out, x: Array) -> Array:
     factor, info = torch.linalg.cholesky_ex(_widened(x))
-    return _nan_where(info != 0, factor)
+    return _nan_where(info != 0, factor).tril()
 
 
 @rule("triangular_solve")

@@ -33,7 +33,7 @@ for _name in _ALIKE.split():
     _plain(getattr(torch, _name), _name)
 for _name, _function in {
     "lgamma": torch.lgamma,
-    "digamma": lambda x: torch.digamma(x).masked_fill(x == 0, math.nan),
+    "digamma": torch.digamma,
     "erf_inv": torch.erfinv,
     "bessel_i0e": torch.special.i0e,
     "bessel_i1e": torch.special.i1e,
@@ -140,8 +140,9 @@ for _name in "eq", "lt", "le":
 
 def extremum(is_max: bool, x: Array, y: Array, name: str) -> Array:
     if x.is_complex():
-        is_greater = torch.where(x.real == y.real, x.imag > y.imag, x.real > y.real)
-        return torch.where(is_greater, *((x, y) if is_max else (y, x)))
+        wins = operator.gt if is_max else operator.lt
+        parts = wins(x.imag, y.imag), wins(x.real, y.real)
+        return torch.where(torch.where(x.real == y.real, *parts), x, y)
     choose = torch.maximum if is_max else torch.minimum
     return dtypes.ordered(choose(dtypes.ordered(x, name), dtypes.ordered(y, name)), name)
 

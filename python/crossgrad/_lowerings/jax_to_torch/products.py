@@ -12,12 +12,20 @@ from .shapes import padded
 from .table import Out, cast, inverse, is_same, other_axes, permuted, reshaped, rule
 from .windows import windows_of
 
+# torch's settings for a GPU and for the CPU.
+_BACKENDS: dict[str, tuple[Any, Any]] = {
+    "product": (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul),
+    "convolution": (torch.backends.cudnn.conv, torch.backends.mkldnn.conv),
+}
 
-def _working_dtype(out: Out, operands: tuple[Array, Array], precision: Any, backend: Any) -> Any:
+
+def _working_dtype(out: Out, operands: tuple[Array, Array], precision: Any, kind: str) -> Any:
     """The widest of the types, or float64 where torch would round what JAX must not."""
     dtype = torch.promote_types(torch.promote_types(*(x.dtype for x in operands)), out.dtype)
-    is_strict = any(word in str(precision) for word in ("HIGH", "F32_F32_F32", "_X"))
-    if is_strict and out.device.type == "cuda" and backend.fp32_precision == "tf32":
+    is_cpu = out.device.type == "cpu"
+    # XLA rounds no operand on the CPU.
+    is_strict = is_cpu or any(word in str(precision) for word in ("HIGH", "F32_F32_F32", "_X"))
+    if is_strict and _BACKENDS[kind][is_cpu].fp32_precision in ("tf32", "bf16"):
         return {torch.float32: torch.float64, torch.complex64: torch.complex128}.get(dtype, dtype)
     return torch.int64 if dtype == torch.bool else dtype
 
@@ -45,7 +53,7 @@ def _dot_general(
         return reshaped(permuted(cast(z, dtype), [n for group in groups for n in group]), lengths)
 
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
-    dtype = _working_dtype(out, (x, y), precision, torch.backends.cuda.matmul)
+    dtype = _working_dtype(out, (x, y), precision, "product")
     x_free, y_free = (
         other_axes(x.ndim, *x_summed, *x_batch),
         other_axes(y.ndim, *y_summed, *y_batch),
@@ -74,7 +82,7 @@ def _convolution(
 ) -> Array:
     if any(0 in value.spec.shape for value in out.step.args):
         return x.new_zeros(out.shape)
-    dtype = _working_dtype(out, (x, kernel), precision, torch.backends.cudnn.conv)
+    dtype = _working_dtype(out, (x, kernel), precision, "convolution")
     x_axes, kernel_axes, y_axes = dimension_numbers
     x, kernel = permuted(cast(x, dtype), x_axes), permuted(cast(kernel, dtype), kernel_axes)
     if batch_group_count > 1:

@@ -21,6 +21,8 @@ from ...expectations import lowered_function
 from ..run import Linear, once
 from . import equations, trials, weights
 
+_SAMPLERS = {"random_gamma": "draw_gamma", "random_poisson": "draw_poisson"}
+_SAMPLERS |= {"random_gamma_grad": "gamma_slope"}
 _WIDE = {"int64", "uint64", "float64", "complex128"}
 
 
@@ -107,7 +109,14 @@ def _jaxpr_of(function: Callable[..., Any], avals: Sequence[Any]) -> Any:
     closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*avals)
     if getattr(closed, "is_high", False):
         closed = jax.jit(jax.extend.core.jaxpr_as_fun(closed)).trace(*avals).lojax.jaxpr
+    is_shared = any(isinstance(constant, jax.Ref) for constant in closed.consts)
+    if _has_own_references(closed) and not is_shared and private.drop_references is not None:
+        closed = private.drop_references(closed)
     return closed
+
+
+def _has_own_references(closed: Any) -> bool:
+    return any(type(effect).__name__ == "InternalMutableArrayEffect" for effect in closed.effects)
 
 
 def _program_of(closed: Any, line: str = "") -> Program:
@@ -124,6 +133,10 @@ def _program_of(closed: Any, line: str = "") -> Program:
 
 def _written_in_python(primitive: Any) -> Callable[..., Any] | None:
     """The function behind a primitive's lowering, or else the one that runs it eagerly."""
+    if getattr(primitive, "to_lojax", None) and "hi_primitive" in primitive.name:
+        return primitive.to_lojax
+    if (load := _SAMPLERS.get(primitive.name)) and (sampler := getattr(private, load)):
+        return lambda *arrays, out_sharding=None, **params: sampler(*arrays, **params)
     if private.lowerings is not None and (found := lowered_function(private.lowerings, primitive)):
         return found
     # Most eager rules only compile the primitive itself.

@@ -22,6 +22,7 @@ from ....._runtime.fusion import blame, programs, sizes
 _WITH_OWN_SLOPE = {"custom_jvp_call", "custom_vjp_call"}
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "composite", *_WITH_OWN_SLOPE}
 _CALLS |= {"checkpoint", "remat", "remat2", "custom_vmap_call", "xla_metadata_call"}
+_NESTING = {"scan", "while", "cond"}
 _JAXPRS = jax.extend.core.Jaxpr, jax.extend.core.ClosedJaxpr
 _IN_JAX = f" at {os.path.dirname(jax.__file__)}{os.sep}"
 
@@ -64,10 +65,11 @@ def nested_program(jaxpr: Any) -> Program:
 
 
 def all_steps(steps: list[Step], line: str = "") -> Iterator[tuple[Step, str]]:
-    """With those inside them, each with the nearest line that is known."""
+    """With those inside loops and branches, each with the nearest line that is known."""
     for step in steps:
         yield step, step.line or line
-        for jaxpr in programs.found_in(step.operator.items, _JAXPRS):
+        nested = step.operator.items if str(step.operator) in _NESTING else ()
+        for jaxpr in programs.found_in(nested, _JAXPRS):
             yield from all_steps(nested_program(jaxpr).steps, step.line or line)
 
 

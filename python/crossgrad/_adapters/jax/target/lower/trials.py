@@ -22,7 +22,10 @@ from ....._runtime.fusion import programs, samples, sizes
 from .equations import all_steps, nested_program
 
 Sighting: TypeAlias = tuple[list[Array], list[Array]]
+Runner: TypeAlias = Callable[[Sequence[Array], bool], tuple[list[Array], Array]]
 
+_STEPS_PER_COMPILE = 5
+"""About how many steps of a large program take as long to compile as one on its own."""
 _MAX_TURNS = 10_000
 """Of all `while` loops together."""
 _MAX_STEPS_SHOWN_WHOLE = 100
@@ -34,6 +37,21 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_pas
 
 def run(program: Program, inputs: Sequence[Array], witness: Witness) -> list[Array]:
     """Raises `ArithmeticError`, after showing the steps, where the results would prove nothing."""
+    # A long program repeats itself, and JAX then compiles less if it runs a step at a time.
+    steps = [step for step, _ in all_steps(program.steps)]
+    is_repetitive = len(steps) > _STEPS_PER_COMPILE * len(set(map(programs.signature, steps)))
+    runner = _by_steps(program, witness) if is_repetitive else _at_once(program, witness, inputs)
+    outputs, turns = runner(inputs, True)
+    if turns == 0:
+        raise ArithmeticError("a loop does not end")
+    found, nudged = jax.device_get((outputs, runner(list(map(_nudged, inputs)), False)[0]))
+    floor = 1e-5 * max(map(samples.largest, found), default=0)
+    if not all(samples.agree(*pair, floor) for pair in zip(nudged, found)):
+        raise ArithmeticError("its results depend on rounding")
+    return list(outputs)
+
+
+def _at_once(program: Program, witness: Witness, examples: Sequence[Array]) -> Runner:
     shown: list[Step] = []
 
     def observed(*arrays: Array) -> tuple[list[Array], Array, list[Sighting]]:
@@ -42,17 +60,28 @@ def run(program: Program, inputs: Sequence[Array], witness: Witness) -> list[Arr
         shown.extend(trial.seen)
         return outputs, trial.turns, list(trial.seen.values())
 
-    compiled = jax.jit(observed).lower(*inputs).compile(_QUICKLY)
-    outputs, turns, seen = compiled(*inputs)
-    for step, sighting in zip(shown, seen):
-        witness.see(step, *sighting)
-    if turns == 0:
-        raise ArithmeticError("a loop does not end")
-    found, nudged = jax.device_get((outputs, compiled(*map(_nudged, inputs))[0]))
-    floor = 1e-5 * max(map(samples.largest, found), default=0)
-    if not all(samples.agree(*pair, floor) for pair in zip(nudged, found)):
-        raise ArithmeticError("its results depend on rounding")
-    return list(outputs)
+    compiled = jax.jit(observed).lower(*examples).compile(_QUICKLY)
+
+    def runner(inputs: Sequence[Array], is_watched: bool) -> tuple[list[Array], Array]:
+        outputs, turns, seen = compiled(*inputs)
+        for step, sighting in zip(shown, seen) if is_watched else ():
+            witness.see(step, *sighting)
+        return outputs, turns
+
+    return runner
+
+
+def _by_steps(program: Program, witness: Witness) -> Runner:
+    loops: dict[Step, Any] = {}
+
+    def runner(inputs: Sequence[Array], is_watched: bool) -> tuple[list[Array], Array]:
+        trial = _Trial(witness if is_watched else None, np.int32(_MAX_TURNS), loops)
+        outputs = trial.evaluate(program, inputs)
+        for step, sighting in trial.seen.items():
+            witness.see(step, *sighting)
+        return list(map(jnp.asarray, outputs)), trial.turns
+
+    return runner
 
 
 def _nudged(array: Array) -> Array:
@@ -66,8 +95,12 @@ def _nudged(array: Array) -> Array:
 
 
 class _Trial:
-    def __init__(self, witness: Witness | None, turns: Array) -> None:
-        self._witness, self.turns = witness, turns
+    """Outside a trace, `loops` keeps the compiled steps that hold programs."""
+
+    def __init__(
+        self, witness: Witness | None, turns: Array, loops: dict[Step, Any] | None = None
+    ) -> None:
+        self._witness, self.turns, self._loops = witness, turns, loops
         self.seen: dict[Step, Sighting] = {}
 
     def evaluate(self, program: Program, arrays: Sequence[Array]) -> list[Array]:
@@ -92,9 +125,16 @@ class _Trial:
                 short, given = flow.shortened()
                 if self._witness.wants(short):
                     self.seen[short] = given, short.operator.bind(short, given)
-        if "while" not in inner:
-            return list(step.operator.bind(step, operands))
-        self.turns, results = flow.counted(self.turns)
+
+        def whole(turns: Array, arrays: list[Array]) -> tuple[Array, list[Array]]:
+            if "while" in inner:
+                return kind(step, arrays).counted(turns)
+            return turns, step.operator.bind(step, arrays)
+
+        function = whole
+        if self._loops is not None:
+            function = self._loops.setdefault(step, jax.jit(whole, compiler_options=_QUICKLY))
+        self.turns, results = function(self.turns, operands)
         return list(results)
 
 
