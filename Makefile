@@ -82,7 +82,8 @@ test-zoo: $(call needs,$(GROUP),extension)
 test-operators: export CROSSGRAD_TEST_OPERATORS = all
 test-operators: $(call needs,libraries,extension)
 	PYTHONPATH=tests $(PYTHON) tests/fusion/operator_samples.py
-	$(PYTEST) tests/fusion $(ARGS)
+	PYTHONPATH=tests $(PYTHON) tests/fusion/primitive_samples.py
+	$(PYTEST) tests/fusion tests/adapters/torch/test_torch_compile_edits.py $(ARGS)
 	$(PYTEST) tests/conformance -m fused
 
 test-valgrind:

@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 import torch
 from jax_bodies_for_torch import (
+    ROWS,
+    RUNS_ALL,
     assert_as_jax,
     branched,
     flipped,
     fuse,
     halved,
     mixed,
+    on_request,
+    placed,
     scanned,
     tensor,
 )
@@ -21,6 +25,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import crossgrad as cg
+from support import DEVICE
 
 FUSED, OWN = fuse(mixed(jnp)), mixed(torch)
 
@@ -73,31 +78,31 @@ TRANSFORMS = {
     "checkpoint": lambda f, x, w: gradients(checkpoint(f, x, w, use_reentrant=False), x, w),
     "strided": lambda f, x, w: gradients(f(x.repeat(1, 2)[:, ::2], w[0].expand(3, 3).T), x, w),
 }
+QUICK = ["backward", "dual", "hessian", "backward of vmap", "vectorized", "strided"]
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", TRANSFORMS if RUNS_ALL else QUICK)
 def test_transform(name):
     x, w = tensor(2, 3), tensor(3, 3)
     found, expected = (TRANSFORMS[name](f, x, w) for f in (FUSED, OWN))
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("body", [flipped, scanned, branched])
+@pytest.mark.parametrize("body", [flipped, *on_request(scanned, branched)])
 def test_the_derivative_is_jaxs(body):
     assert_as_jax(fuse(body), body, tensor(2, 3), tensor(3, 3))
 
 
-@pytest.mark.parametrize("name", ["vmap of grad", "checkpoint", "dual"])
+@pytest.mark.parametrize("name", ["vmap of grad", *on_request("checkpoint", "dual")])
 def test_a_first_call_is_traced_outside_the_callers_modes(name):
     x, w = tensor(2, 3), tensor(3, 3)
-    with torch.autocast("cpu"):
+    with torch.autocast(DEVICE):
         found = TRANSFORMS[name](fuse(mixed(jnp)), x, w)
     assert_close(found, TRANSFORMS[name](OWN, x, w), rtol=1e-4, atol=1e-4)
 
 
 def test_each_row_of_a_batch_takes_its_own_branches():
-    rows = torch.tensor([[3.0, -1.0], [0.3, 0.01], [0.05, 0.0]])
-    assert_close(func.vmap(fuse(halved))(rows).numpy(), np.asarray(jax.vmap(halved)(rows.numpy())))
+    assert_close(func.vmap(fuse(halved))(placed(ROWS)), placed(jax.vmap(halved)(ROWS)))
 
 
 def test_a_result_shares_no_memory():
@@ -124,7 +129,7 @@ def test_inference_mode_leaves_nothing_behind():
     function, w = fuse(lambda x, w: x @ w * np.arange(3.0)), tensor(3, 3)
     with torch.inference_mode():
         x = function(tensor(2, 3), w)
-    assert_close(gradients(function(x, w), w), gradients(x.clone() @ w * torch.arange(3.0), w))
+    assert_close(gradients(function(x, w), w), gradients(x.clone() @ w * placed(range(3)), w))
 
 
 def test_a_complex_gradient_has_torchs_convention():
@@ -135,7 +140,7 @@ def test_a_complex_gradient_has_torchs_convention():
 
 
 def test_integers_have_no_derivative():
-    x, places = tensor(4), torch.tensor([3, 1, 1])
+    x, places = tensor(4), placed([3, 1, 1]).long()
     picked, best = fuse(lambda x, places: (x[places] ** 2, x.argmax()))(x, places)
     assert best.item() == x.argmax().item() and not best.requires_grad
     assert_close(gradients(picked, x), gradients(x[places] ** 2, x))
@@ -148,4 +153,4 @@ def test_a_refusal_names_the_line():
 
 def test_a_sparse_tensor_is_refused():
     with pytest.raises(TypeError, match=r"args\[0\] is sparse"):
-        fuse(jnp.sin)(torch.eye(2).to_sparse())
+        fuse(jnp.sin)(placed(np.eye(2)).to_sparse())

@@ -9,13 +9,19 @@ import numpy as np
 import pytest
 import torch
 from jax_bodies_for_torch import (
+    RUNS_ALL,
     assert_as_jax,
+    assert_halves,
     branched,
     flipped,
     fuse,
     halved,
     mixed,
+    on_request,
+    placed,
+    recurrent,
     scanned,
+    slow,
     tensor,
 )
 from torch._dynamo.backends.common import aot_autograd
@@ -24,6 +30,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import crossgrad as cg
+from support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "quick_collections")
 RATE = 2.0
@@ -43,7 +50,7 @@ def recorded(graphs):
     return aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
 
 
-@pytest.mark.parametrize("body", [flipped, scanned, branched])
+@pytest.mark.parametrize("body", [flipped, recurrent, *on_request(scanned, branched)])
 def test_the_derivative_is_jaxs(body):
     step = compiled(fuse(body))
     for sign in 1, -1:
@@ -52,9 +59,7 @@ def test_the_derivative_is_jaxs(body):
 
 
 def test_a_loop_runs_as_long_as_the_data_says():
-    step = compiled(fuse(halved))
-    for x in torch.tensor([[3.0, -1.0], [0.3, 0.01], [0.05, 0.0]]):
-        assert_close(step(x).numpy(), np.asarray(halved(x.numpy())))
+    assert_halves(compiled(fuse(halved)))
 
 
 @pytest.mark.filterwarnings("ignore:.*boxed")
@@ -67,11 +72,18 @@ def test_the_graphs_hold_only_torchs_operators_and_one_forward_pass():
     assert (forward + backward).count("aten.mm.default") == 5
 
 
-def test_inductor():
-    assert_as_jax(compiled(fuse(flipped), "inductor"), flipped, tensor(2, 3), tensor(3, 3))
+@slow
+@pytest.mark.parametrize("body", [flipped, scanned, branched, recurrent])
+def test_inductor(body):
+    assert_as_jax(compiled(fuse(body), "inductor"), body, tensor(2, 3), tensor(3, 3))
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
+@slow
+def test_a_loop_in_inductor():
+    assert_halves(compiled(fuse(halved), "inductor"))
+
+
+@pytest.mark.parametrize("dynamic", [True, *on_request(None)])
 def test_shapes_and_numbers_may_change(dynamic):
     function = fuse(lambda x, scale, *, power: x.reshape(-1)[power:] ** power * scale / len(x))
     step = compiled(lambda x, scale, n: function(x, scale, power=n), dynamic=dynamic)
@@ -157,7 +169,7 @@ def test_a_numpy_argument_is_never_stale():
     step, x, table = compiled(fuse(lambda x, t: x * t), "eager"), tensor(3), np.ones(3, "float32")
     for _ in range(2):
         table += 1
-        assert_close(step(x, table), x * torch.tensor(table))
+        assert_close(step(x, table), x * placed(table))
 
 
 def test_the_body_sees_what_the_compiled_function_has_assigned():
@@ -195,7 +207,7 @@ def test_a_refusal_is_no_graph_break(fullgraph):
 
 
 def under_autocast(f, x, w):
-    with torch.autocast("cpu", enabled=f is not OWN):
+    with torch.autocast(DEVICE, enabled=f is not OWN):
         return f(x, w)
 
 
@@ -208,9 +220,16 @@ AROUND = {
 OWN = mixed(torch)
 
 
-@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("name", AROUND if RUNS_ALL else ["checkpoint"])
 def test_transform_inside(name):
     x, w, function = tensor(2, 3), tensor(3, 3), fuse(mixed(jnp))
     results = compiled(AROUND[name])(function, x, w), AROUND[name](OWN, x, w)
     found, expected = ([y, *torch.autograd.grad(y, (x, w), y.detach().cos())] for y in results)
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_tensor_that_the_graph_edits_never_becomes_a_constant():
+    scale = torch.ones(1)
+    function = fuse(lambda x: x * scale.item())
+    with pytest.raises(cg.FusionError, match="edits a tensor in its reach"):
+        compiled(lambda x: (scale.mul_(2), function(x)))(tensor(3))

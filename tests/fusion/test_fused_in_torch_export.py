@@ -10,32 +10,28 @@ import pytest
 import torch
 from flax import nnx
 from jax_bodies_for_torch import (
+    Calls,
     assert_as_jax,
+    assert_halves,
     branched,
+    exactly,
     flip,
     flipped,
     fuse,
     halved,
     mixed,
+    on_request,
+    recurrent,
     scanned,
     tensor,
 )
 from torch.testing import assert_close
 
 import crossgrad as cg
-from support.process import run_script
+from support import DEVICE, ramp, run_script
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "quick_collections")
-both_tracers = pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
-
-
-class Calls(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *tensors):
-        return self.function(*tensors)
+both_tracers = pytest.mark.parametrize("strict", [False, *on_request(True)])
 
 
 def exported(function, *tensors, **options):
@@ -51,17 +47,16 @@ def library_rules(x, w):
 
 
 @both_tracers
-@pytest.mark.parametrize("body", [stopped, library_rules, scanned, branched])
+@pytest.mark.parametrize(
+    "body", [library_rules, branched, *on_request(stopped, scanned, recurrent)]
+)
 def test_values_and_gradients(body, strict):
     x, w = tensor(2, 3), tensor(3, 3)
     assert_as_jax(exported(fuse(body), x, w, strict=strict).module(), body, x, w)
 
 
 def test_a_loop_runs_as_long_as_the_data_says():
-    rows = torch.tensor([[3.0, -1.0], [0.3, 0.01], [0.05, 0.0]])
-    program = exported(fuse(halved), rows[0].clone()).module()
-    for x in rows:
-        assert_close(program(x).numpy(), np.asarray(halved(x.numpy())))
+    assert_halves(exported(fuse(halved), tensor(2).detach()).module())
 
 
 @jax.custom_vjp
@@ -80,7 +75,9 @@ def rounded(x):
 rounded.defjvp(lambda primals, tangents: (rounded(*primals), *tangents))
 
 
-@pytest.mark.parametrize(("rule", "strict"), [(flip, 0), (flip, 1), (clip, 0), (rounded, 0)])
+@pytest.mark.parametrize(
+    ("rule", "strict"), [(flip, 1), (clip, 0), *on_request((flip, 0), (rounded, 0))]
+)
 def test_a_derivative_that_the_format_cannot_hold_is_refused(rule, strict):
     with pytest.raises(cg.FusionError, match=r"args\[0\] that differs.*no_grad"):
         exported(fuse(lambda x: rule(x) * 2), tensor(3), strict=bool(strict))
@@ -95,13 +92,19 @@ def test_a_program_for_inference_gives_no_wrong_gradient(strict):
         with pytest.raises(NotImplementedError, match="derivative"):
             module(x, w).sum().backward()
         fixed = x.detach()
-        assert_as_jax(lambda w: module(fixed, w), lambda w: flipped(fixed.numpy(), w), w)  # noqa: B023
+        assert_as_jax(lambda w: module(fixed, w), lambda w: flipped(ramp(2, 3), w), w)  # noqa: B023
 
 
-def test_a_gradient_that_the_module_takes_is_the_targets():
-    function, x, w = fuse(flipped), tensor(2, 3, requires_grad=False), tensor(3, 3).detach()
+def test_vmap_inside():
+    function, x, w = torch.vmap(fuse(stopped), (0, None)), tensor(2, 3), tensor(3, 3)
+    assert_as_jax(exported(function, x, w).module(), stopped, x, w)
+
+
+def test_a_custom_gradient_that_the_module_takes_itself_is_refused():
+    function = fuse(flipped)
     force = torch.func.grad(lambda x, w: function(x, w).sum())
-    assert_close(exported(force, x, w).module()(x, w), -torch.cos(x @ w) @ w.T)
+    with pytest.raises(cg.FusionError, match="cannot be exported with its gradient"):
+        exported(force, tensor(2, 3).detach(), tensor(3, 3).detach())
 
 
 @both_tracers
@@ -143,6 +146,7 @@ def equinox():
 
 
 def trained(model, x, prepare):
+    model.to(DEVICE)
     step, optimizer = prepare(model), torch.optim.SGD(model.parameters(), 0.1)
     outputs = []
     for _ in range(3):
@@ -159,12 +163,13 @@ PREPARED = {
 }
 
 
-@pytest.mark.parametrize("mode", PREPARED)
-@pytest.mark.parametrize(("build", "shape"), [(Flax, (4, 3)), (equinox, (3,))])
+@pytest.mark.parametrize("mode", ["compiled", *on_request("eager")])
+@pytest.mark.parametrize(("build", "shape"), [(equinox, (3,)), *on_request((Flax, (4, 3)))])
 def test_a_model_trains_as_it_does_by_callback(build, shape, mode):
     x = tensor(*shape).detach().sin()
     found = trained(cg.wrap_module(build(), "torch", route="fused"), x, PREPARED[mode])
-    expected = trained(cg.wrap_module(build(), "torch"), x, PREPARED["eager"])
+    with exactly():
+        expected = trained(cg.wrap_module(build(), "torch"), x, PREPARED["eager"])
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -179,15 +184,16 @@ LOAD = """
         for step in steps:
             y, weights = model(x), dict(model.named_parameters())
             gradients = torch.autograd.grad(y, list(weights.values()), y.detach().cos())
-            torch.testing.assert_close((y, dict(zip(weights, gradients))), step, rtol=1e-4, atol=1e-4)
+            found = y, dict(zip(weights, gradients))
+            torch.testing.assert_close(found, step, rtol=1e-4, atol=1e-4)
     print(*expected)
 """
 
 
 def test_a_saved_model_needs_neither_crossgrad_nor_jax(tmp_path):
     x, expected = tensor(4, 3).detach().sin(), {}
-    for name, training, strict in ("training", True, False), ("strict", False, True):
-        model = cg.wrap_module(Flax(), "torch", route="fused").train(training)
+    for name, training, strict in ("training", True, False), *on_request(("strict", False, True)):
+        model = cg.wrap_module(Flax(), "torch", route="fused").to(DEVICE).train(training)
         torch.export.save(torch.export.export(model, (x,), strict=strict), tmp_path / f"{name}.pt2")
         model, expected[name] = copy.deepcopy(model), []
         for _ in range(2):
@@ -195,4 +201,4 @@ def test_a_saved_model_needs_neither_crossgrad_nor_jax(tmp_path):
             gradients = torch.autograd.grad(y, list(weights.values()), y.detach().cos())
             expected[name].append((y.detach(), dict(zip(weights, gradients))))
     torch.save((x, expected), tmp_path / "expected.pt")
-    assert run_script(LOAD, tmp_path).split() == ["training", "strict"]
+    assert run_script(LOAD, tmp_path).split() == list(expected)
