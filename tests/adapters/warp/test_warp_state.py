@@ -288,6 +288,21 @@ def test_a_captured_array_that_another_library_changes():
     assert_close([*pullback(TORCH.array([1, 1, 1])), weight], [ramp(N), np.zeros(N)])
 
 
+def test_a_captured_array_that_another_library_changes_between_launches():
+    weight = TORCH.array(ramp(N), "float32").cpu()
+    shared = wp.from_torch(weight)
+
+    @cg.wrap("torch", "warp")
+    def body(x):
+        for value in 2, 3:
+            weight.fill_(value)
+            launch(product, x, shared, x := wp.zeros_like(x, requires_grad=True))
+        return x
+
+    x = TORCH.array(ramp(N)).cpu()
+    assert_close(TORCH.vjp(body, x)[1](x), [6 * ramp(N)])
+
+
 def test_an_untracked_clone_stops_the_gradient():
     def body(x):
         launch(forward_only, wp.clone(x, requires_grad=False), constant := new())

@@ -17,6 +17,8 @@ from typing import Any, TypeAlias
 
 import warp as wp
 
+from .names import captured_by, definitions, name_of, resolve, root_of
+
 Path: TypeAlias = tuple[str, ...]
 """A kernel's parameter, and the fields of structs that lead from it to an array."""
 
@@ -95,8 +97,7 @@ class _Reader:
             {name: [place] for name, place in places.items()},
             dict(versions),
         )
-        cells = zip(function.func.__code__.co_freevars, function.func.__closure__ or ())
-        self._captured = {**function.func.__globals__, **{k: _contents(c) for k, c in cells}}
+        self._captured = captured_by(function)
         self._depth += 1
         had_own_adjoint = self._has_own_adjoint
         self._has_own_adjoint |= getattr(function, "custom_grad_func", None) is not None
@@ -152,7 +153,7 @@ class _Reader:
             case ast.Name(id=name):
                 # Either branch of a conditional may have bound it.
                 self._places[name] = list(dict.fromkeys(self._places.get(name, []) + places))
-                is_thread = isinstance(value, ast.Call) and _name(value.func) == "tid"
+                is_thread = isinstance(value, ast.Call) and name_of(value.func) == "tid"
                 self._versions[name] = self._text(value) if is_thread else f"#{next(self._fresh)}"
             case ast.Tuple(elts=parts):
                 for part in parts:
@@ -231,7 +232,7 @@ class _Reader:
         return compile(ast.unparse(index), "<index>", "eval")
 
     def _call(self, node: ast.Call) -> None:
-        name, callee = _name(node.func), self._resolve(node.func)
+        name, callee = name_of(node.func), resolve(node.func, self._captured)
         arguments = [self._value(argument) for argument in node.args]
         keywords = {
             keyword.arg: self._value(keyword.value) for keyword in node.keywords if keyword.arg
@@ -254,7 +255,7 @@ class _Reader:
             self._written = after
         elif isinstance(callee, wp.Function) and callee.func is None:
             self._built_in(callee.key, places)
-        elif callee is None and self._resolve(getattr(node.func, "value", node)) is wp:
+        elif callee is None and resolve(getattr(node.func, "value", node), self._captured) is wp:
             self._built_in(name, places)  # Some exist only in kernels.
         else:
             self.escape(places)
@@ -294,7 +295,7 @@ class _Reader:
         return place.axes == 0 and place.path in self._ranks
 
     def _is_entry(self, target: ast.expr) -> bool:
-        return isinstance(target, ast.Subscript) and bool(self._places.get(_root(target)))
+        return isinstance(target, ast.Subscript) and bool(self._places.get(root_of(target)))
 
     def _scales(self, op: ast.operator, factor: ast.expr) -> bool:
         """Whether this multiplies or divides by something that no array has a part in."""
@@ -311,35 +312,8 @@ class _Reader:
             f"{type(node).__name__}{own}({' '.join(map(self._text, ast.iter_child_nodes(node)))})"
         )
 
-    def _resolve(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.Attribute):
-            return getattr(self._resolve(node.value), node.attr, None)
-        if isinstance(node, ast.Name):
-            return self._captured.get(node.id, getattr(wp, node.id, None))
-        return None
-
 
 def _overloads(callee: Any) -> list[Any]:
     """A `wp.func`'s definitions, unless one is not written in Python."""
-    if not isinstance(callee, wp.Function) or callee.func is None:
-        return []
-    others = [*callee.user_overloads.values(), *callee.user_templates.values()]
-    found = {each.func: each for each in (callee, *others)}
-    return [] if any(each.native_snippet for each in found.values()) else list(found.values())
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def _name(node: ast.expr) -> str:
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
-
-
-def _root(node: ast.expr) -> str:
-    while isinstance(node, ast.Subscript | ast.Attribute):
-        node = node.value
-    return _name(node)
+    found = definitions(callee)
+    return [] if any(each.native_snippet for each in found) else found

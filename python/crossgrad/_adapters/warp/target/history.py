@@ -111,6 +111,7 @@ class History:
         self.memories: set[Memory] = set()
         self.disturbed: dict[object, Any] = {}
         """The arrays that the backward pass itself writes to, by `layout`."""
+        self._latest: dict[object, Saved] = {}
 
     def need(self, array: Any) -> None:
         self.memories.add(memory := memory_of(array))
@@ -118,7 +119,11 @@ class History:
 
     def save(self, memory: Memory) -> None:
         """Saves what it needs of a memory now, for writes that will come unseen."""
-        self.entries += map(Saved.of, memory.readers.pop(self, {}).values())
+        for array in memory.readers.pop(self, {}).values():
+            saved = self._latest.get(key := layout(array))
+            if saved is None or not saved.is_in_place():
+                saved = self._latest[key] = Saved.of(array)
+            self.entries.append(saved)
 
     @contextlib.contextmanager
     def rewinding(self) -> Iterator[Iterator[Any]]:

@@ -17,6 +17,7 @@ from typing import Any
 
 import warp as wp
 
+from .adjoints import flaw_of
 from .effects import Effect, of_kernel, plain
 from .history import MEMORIES, before_unknown_writes, before_write
 from .recording import Recording
@@ -118,6 +119,8 @@ def _launch(recording: Recording | None, operation: _Operation, given: dict[str,
             f"is given a number from {reduction}, and that has no adjoint. Sum into an array with "
             "wp.atomic_add, or sum a wp.clone(array, requires_grad=False) to make it a constant."
         )
+    if recording is not None:
+        effect.obstacle = flaw_of(kernel, values, recording.depends) or effect.obstacle
     if not (kernel.module.options | kernel.options).get("enable_backward", True):
         effect.has_adjoint = False
         effect.obstacle = (

@@ -103,6 +103,9 @@ class Recording:
             self._history.need(array)
         for array in late:
             before_write(array, self._history)
+        for memory in set(map(memory_of, effect.needs_old)) - self._inputs:
+            if _is_anothers(memory.root) and memory.root.capacity <= _SMALL_BYTES:
+                self._history.save(memory)
 
         listener, self._tape.on_function = self._tape.on_function, None
         self._tape.launches = []
@@ -293,7 +296,7 @@ class Recording:
     def nbytes(self) -> int:
         """The arrays that the steps hold, their gradients, and the values saved."""
         memories = self._history.memories | self._written
-        saved = [entry.values for entry in self._history.entries if isinstance(entry, Saved)]
+        saved = {id(x): x.values for x in self._history.entries if isinstance(x, Saved)}.values()
         held = sum(m.root.capacity * (2 if m in self._carriers else 1) for m in memories)
         return int(held + sum(array.capacity for array in saved))
 
@@ -307,6 +310,11 @@ def _accumulating(adjoints: list[Any], gradient: Any) -> list[Any]:
         gradient.zero_()
 
     return [lambda: wp.map(wp.add, gradient, kept.pop(), out=gradient), *adjoints, set_aside]
+
+
+def _is_anothers(root: Any) -> bool:
+    """Whether this is another library's host memory, which that may write to between launches."""
+    return root.device.is_cpu and getattr(root, "deleter", None) is None
 
 
 def _has_gradient(array: Any) -> bool:
