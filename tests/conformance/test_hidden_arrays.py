@@ -40,15 +40,13 @@ def test_a_tracked_array_in_a_returned_object_is_refused_on_its_way_back(source,
     assert_close(source.grad(lambda x: attend(x, constant)[0], x), np.cos(X) * np.sin(X))
 
 
-@directions(to_target(TORCH, pairs=PAIRS))
-def test_state_that_a_torch_body_keeps_is_refused_only_where_a_gradient_would_be_lost(
-    source, target
-):
+@directions(to_target(TORCH, TF, pairs=PAIRS))
+def test_state_that_a_body_keeps_is_refused_only_where_a_gradient_would_be_lost(source, target):
     memory = Cache()
 
-    @cg.wrap(source.name, "torch")
+    @cg.wrap(source.name, target.name)
     def cell(x, remembers):
-        memory.keys = x.sin() * (memory.keys if remembers else 1)
+        memory.keys = target.sin(x) * (memory.keys if remembers else 1)
         return memory.keys + 1
 
     x = source.array(X)
@@ -189,3 +187,61 @@ def test_a_trainable_weight_that_is_taken_for_a_constant_draws_one_warning(
     (message,) = warnings_for(True)
     assert all(part in message for part in ("<lambda>", "wrap_module", "ConstantWeightWarning"))
     assert not warnings_for(False)
+
+
+@directions(from_source(TF, DRJIT, pairs=PAIRS))
+def test_a_tracked_array_in_an_object_that_the_body_closes_over_draws_the_warning(source, target):
+    box = Cache(source.array(X))
+    scaled = cg.wrap(source.name, target.name)(lambda x: x * target.array(np.array(box.keys)))
+
+    def recurrence(x):
+        box.keys = scaled(x)
+        return scaled(x)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", cg.ConstantWeightWarning)
+        assert_close(source.grad(scaled, source.array(X)), X)
+    with pytest.warns(cg.ConstantWeightWarning, match='<lambda>.*"keys".*as an argument'):
+        source.grad(recurrence, source.array(X))
+
+
+@pytest.mark.parametrize("middle", [JAX, TORCH, DRJIT], ids=str)
+def test_variables_that_a_nested_tf_body_closes_over_draw_the_warning(middle):
+    weight = TF.module.Variable(X)
+    inner = cg.wrap(middle.name, "tf")(lambda x: x * weight)
+    outer = cg.wrap("tf", middle.name)(lambda x: middle.sin(inner(x)))
+    with pytest.warns(cg.ConstantWeightWarning, match="wrap_module"):
+        assert_close(TF.grad(outer, TF.array(X)), X * np.cos(X * X))
+
+
+@directions(to_target(JAX, pairs=PAIRS))
+def test_captured_nnx_parameters_draw_the_warning(source, target):
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Module()
+    model.scale, model.mean = nnx.Param(JAX.array(X)), nnx.BatchStat(JAX.array(X))
+    with pytest.warns(cg.ConstantWeightWarning, match="wrap_module"):
+        scaled = cg.wrap(source.name, "jax")(lambda x: x * model.scale[...])
+        assert_close(source.grad(scaled, source.array(X)), X)
+    del model.scale
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", cg.ConstantWeightWarning)
+        source.grad(cg.wrap(source.name, "jax")(lambda x: x - model.mean[...]), source.array(X))
+
+
+@pytest.mark.filterwarnings("error::crossgrad.ConstantWeightWarning")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_weights_behind_a_drjit_body_get_their_gradients_from_torchs_own_pass(dtype):
+    torch, weight, seen = TORCH.module, TORCH.array(X + 1, dtype).requires_grad_(), []
+    weight.register_hook(seen.append)
+    inner = cg.wrap("drjit", "torch")(lambda x: x * weight)
+    outer = cg.wrap("torch", "drjit")(lambda x: inner(DRJIT.sin(inner(x))))
+    x, seed = TORCH.array(X, dtype).requires_grad_(), TORCH.array(X - 1, dtype)
+    expected = torch.autograd.grad((x * weight).sin() * weight, [x, weight], seed)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(outer(x), [x, weight], seed), expected)
+        assert_close(torch.autograd.grad(outer(x), [x], seed), expected[:1])
+        assert weight.grad is None
+        seen.clear()
+        outer(x.detach()).backward(seed)
+        assert_close([weight.grad, *seen], [expected[1]] * 2)
+        weight.grad = None

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from .. import _core
-from .._core import Framework, Spec, Tree
+from .._core import Body, Framework, Snapshot, Spec, Tree
 from .._protocol import Array, Target
 from . import late
 from .reach import Reach, Slot, swapped
@@ -89,7 +89,7 @@ class Nesting:
             result, lent = self._lend(wrapped, found, source, inner, args, kwargs), set()
         is_taped = _core.Tracked in map(type, found.snapshot.leaves)
         if not (self._has_warned or _is_idle.get() or source is None or is_taped):
-            weights = (x for x in found.snapshot.leaves if _is_weight(x, wrapped._framework))
+            weights = _trainable(found.snapshot, wrapped._framework)
             # A first call may also have built weights.
             if (unlent := set(map(id, weights)) - lent) or not self._has_looked:
                 self._warn(wrapped, source, args, kwargs, unlent)
@@ -111,7 +111,7 @@ class Nesting:
         if not inner or source is None or source is wrapped._framework:
             return wrapped._function.call(args, kwargs)
         own = [other for other in inner if other._target is source.adapter.target]
-        may_lend = target is wrapped._framework.adapter.target and not target.captures
+        may_lend = target is wrapped._framework.adapter.target
         may_lend &= any(_is_weight(x, source) for x in found.snapshot.leaves)
         with _swapping:
             slots = _weights(Reach(own), source) if own and may_lend else {}
@@ -120,7 +120,8 @@ class Nesting:
         settings = tuple(dict.fromkeys(other._target.settings() for other in inner))
         with target.cached_apart(settings) or contextlib.nullcontext():
             if not weights or not source.adapter.source.records_captured():
-                with _set(_is_idle, bool(weights) or _is_idle.get()):
+                is_idle = bool(weights) and source.adapter.source.collects_captured
+                with _set(_is_idle, is_idle or _is_idle.get()):
                     return wrapped._function.call(args, kwargs)
             for other in own:
                 other._nesting._is_inner = True
@@ -158,7 +159,7 @@ class Nesting:
         if not reach.users_names.isdisjoint(_SUBSTITUTES):
             return
         found = reach.in_use()
-        arrays = (x for x in found.leaves if _is_weight(x, wrapped._framework))
+        arrays = _trainable(found, wrapped._framework)
         weights = [x for x in arrays if id(x) in before or target.outlives_trace(x)]
         if weights:
             self._has_warned = True
@@ -174,6 +175,24 @@ class Nesting:
                 ConstantWeightWarning,
                 stacklevel=4,
             )
+
+
+def warn_of_tracked(body: Body, arrays: list[Array]) -> bool:
+    """Whether the body closes over one of the source's `arrays` that is tracked, and was told."""
+    tracked = {id(x) for x in arrays if body.source.adapter.source.is_lost_abroad(x)}
+    for _, key, held in Reach([body.function]).in_use().slots() if tracked else ():
+        if not tracked.isdisjoint(map(id, held if type(held) in (tuple, list) else [held])):
+            name = f' ("{key}")' if isinstance(key, str) and key != "cell_contents" else ""
+            warnings.warn(
+                f"{body.name}: the body closes over an array{name} that "
+                f"{body.source.adapter.name} tracks. It does not cross, so it gets no gradient "
+                "from the body. Pass it as an argument. To silence this, stop its gradient, or "
+                "filter crossgrad.ConstantWeightWarning.",
+                ConstantWeightWarning,
+                stacklevel=1,
+            )
+            return True
+    return False
 
 
 class _Twin:
@@ -248,6 +267,12 @@ def _is_weight(value: object, framework: Framework) -> bool:
     return _core.framework_of(value) is framework and framework.adapter.target.is_trainable(value)
 
 
+def _trainable(found: Snapshot, framework: Framework) -> list[object]:
+    marks = getattr(framework.adapter.target, "_marks_weight", None)
+    marked = filter(marks, found.objects) if marks else ()
+    return [*(x for x in found.leaves if _is_weight(x, framework)), *marked]
+
+
 def _weights(found: Reach, framework: Framework) -> dict[str, Slot]:
     """The slots that hold trainable weights, by names that last from call to call."""
     slots: list[Slot] = []
@@ -260,5 +285,9 @@ def _weights(found: Reach, framework: Framework) -> dict[str, Slot]:
 
 
 def _fits(weight: Array, wrapped: Wrapped) -> bool:
-    is_wide = Spec((), weight.dtype).dtype in ("float64", "complex128")
+    dtype = Spec((), weight.dtype).dtype
+    # Such a target has few dtypes, and the others collect their gradients without a loan.
+    if wrapped._target.captures:
+        return dtype in ("float32", "float64")
+    is_wide = dtype in ("float64", "complex128")
     return not is_wide or wrapped._framework.adapter.arrays.disabled_64_bit() is None

@@ -118,6 +118,20 @@ def note_stashed(body: Body, run: Linearization, arrays: Sequence[Array]) -> lis
     return makers if tracked else None
 
 
+def hand_over(array: Array, copy: Array) -> None:
+    """Has a copy that takes an array's place stand for it."""
+    if copy is not array and (stashed := STASHED.get(id(array))) and type(copy).__weakrefoffset__:
+        lifeline = weakref.ref(copy, functools.partial(STASHED.pop, id(copy)))
+        STASHED[id(copy)] = stashed._replace(lifeline=lifeline)
+
+
+def awaiting_gradients(body: Body) -> list[Array]:
+    """The arrays in the body's reach that an earlier run still tracks."""
+    leaves = Snapshot(body.roots, reach.QUICK).leaves
+    found = (x for x in leaves if (stashed := STASHED.get(id(x))) and stashed.makers)
+    return [x for x in found if _core.framework_of(x) is body.framework]
+
+
 def refuse_stashed(body: Body, run: Linearization, arrays: Sequence[Array]) -> None:
     for array in arrays:
         stashed = STASHED.get(id(array))

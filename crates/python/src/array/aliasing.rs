@@ -6,6 +6,10 @@ use crossgrad_adapter::CopyReason;
 
 use crate::array::outbound::Outbound;
 
+pub fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
+    left.start.max(right.start) < left.end.min(right.end)
+}
+
 /// Marks each result that overlaps one of `others`, or a result that stays unmarked.
 pub fn mark_overlaps<'a>(
     results: impl Iterator<Item = &'a mut Outbound>,
@@ -57,6 +61,12 @@ mod tests {
     #[test]
     fn one_of_several_overlapping_results_may_be_shared() {
         assert_eq!(marks(&[0..8, 4..12, 10..14, 14..20], &[]), [false, true, true, false]);
+    }
+
+    #[test]
+    fn neighbours_and_empty_spans_overlap_nothing() {
+        let found = [0..9, 9..10, 15..20, 0..8, 16..20, 12..12].map(|x| overlap(&(8..16), &x));
+        assert_eq!(found, [true, true, true, false, false, false]);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use crossgrad_adapter::cuda::policy::placement;
-use crossgrad_adapter::{CopyPolicy, CopyReason, Device, Spec, host};
+use crossgrad_adapter::{CopyPolicy, CopyReason, Device, Spec, host, lock};
 use crossgrad_tape::{Mask, Recipe};
 use pyo3::prelude::*;
 
@@ -11,9 +11,11 @@ use crate::array::batches::row_specs;
 use crate::array::outbound::Outbound;
 use crate::call::body::Body;
 use crate::call::hidden;
+use crate::call::hidden::Left;
 use crate::call::invocation::Call;
+use crate::call::kept::Keeping;
 use crate::call::lessons::Signature;
-use crate::call::node::{Counted, Node, Port};
+use crate::call::node::{Counted, Exposed, Node, Port};
 use crate::call::scope::Scope;
 use crate::call::writes::Spares;
 use crate::framework::adoption::{Caller, on_callers_stream};
@@ -85,16 +87,32 @@ impl Call {
         // Only a tracked run, or an argument that is no array, can hide a derivative.
         let may_hide =
             collect || recipe.active.contains(&true) || call.arguments.statics(py).next().is_some();
-        let survey = if may_hide { body.get().survey(py)? } else { Survey::default() };
+        let mut keeping = Keeping::of(&body, loan)?;
+        let is_surveyed = may_hide || keeping.is_some();
+        let survey = if is_surveyed { body.get().survey(py)? } else { Survey::default() };
         hidden::refuse_lost(&body, &survey)?;
+        if collect || recipe.active.contains(&true) {
+            hidden::warn_of_captured(&body, &survey)?;
+        }
         let spares = Spares::take(&body, &inputs)?;
-        let (arrays, input_ports) = call.deliver_inputs(py, inputs, loan, home)?;
+        let (arrays, input_ports) =
+            call.deliver_inputs(py, inputs, loan, keeping.as_ref(), home)?;
+        keeping.iter_mut().for_each(|keeping| keeping.note_inputs(body.get(), &arrays));
         let is_active = |(port, &flag): (&Port, &bool)| flag && port.spec.dtype().is_inexact();
         let active: Mask = input_ports.iter().zip(&recipe.active).map(is_active).collect();
+        let is_exposed = (collect || active.contains(&true)) && call.passes_may_write();
+        let is_first = is_exposed
+            && call.function().policy == CopyPolicy::WhereNeeded
+            && lock(&body.get().lesson(py)?.writes).is_none();
+        let exposed = is_exposed.then(|| arrays.clone());
         let outcome = spares.check(&body, call.run_target(&body, arrays, &active, collect));
         let (outputs, linearization) = outcome.map_err(|e| hidden::explain(&body, &survey, e))?;
-        let stash = linearization.as_ref().map(|run| hidden::follow(&body, run, &survey));
-        let stash = stash.transpose()?.flatten();
+        let looks = linearization.is_some() || keeping.as_ref().is_some_and(|k| k.is_suspect(py));
+        let left = if looks { Left::by(&body, &survey)? } else { None };
+        let follow = |run| hidden::follow(&body, run, &survey, left.as_ref());
+        let stash = linearization.as_ref().map(follow).transpose()?.flatten();
+        keeping.map_or(Ok(()), |k| k.settle(&body, &survey, left.as_ref(), &input_ports))?;
+        drop(left);
         let mut differentiable: Mask = match &linearization {
             Some(run) => run.differentiable(py)?,
             None => vec![false; outputs.len()],
@@ -111,8 +129,13 @@ impl Call {
             }
             Ok(data)
         };
-        let outputs = outputs.iter().enumerate().map(export_output);
-        let outputs = outputs.collect::<PyResult<Vec<_>>>()?;
+        let exported = outputs.iter().enumerate().map(export_output);
+        let exported = exported.collect::<PyResult<Vec<_>>>()?;
+        let exposed = exposed.map(|inputs| Exposed {
+            arrays: inputs.into_iter().chain(outputs).map(Bound::unbind).collect(),
+            is_first,
+        });
+        let outputs = exported;
         if let Some((specs, sizes)) = declared {
             call.check_declared(py, &outputs, &specs, &sizes)?;
         }
@@ -138,6 +161,7 @@ impl Call {
                 collects: collect,
                 receipt: loan.cloned(),
                 stash,
+                exposed,
                 differentiable,
                 aliases_inputs: AtomicBool::new(false),
                 _counted: Counted::new(),
@@ -171,6 +195,13 @@ impl Call {
         Ok((outputs, linearization))
     }
 
+    /// Whether a derivative runs the user's code on arrays that it can write to.
+    fn passes_may_write(&self) -> bool {
+        let profile = &self.framework().profile;
+        self.target().passes_write
+            || (profile.mutable && !profile.read_only_views && self.function().has_rules())
+    }
+
     /// Why an output that lives on in the target, as a weight or a constant does, is unsafe to share.
     fn hazard_of(
         &self,
@@ -191,6 +222,7 @@ impl Call {
         py: Python<'py>,
         inputs: Vec<Outbound>,
         loan: Loan<'_>,
+        keeping: Option<&Keeping<'_>>,
         home: Option<Device>,
     ) -> PyResult<(Vec<Object<'py>>, Vec<Port>)> {
         let framework = self.framework();
@@ -199,6 +231,7 @@ impl Call {
             CopyPolicy::Always if framework.profile.mutable => CopyPolicy::WhereNeeded,
             policy => policy,
         };
+        let loan = keeping.map(|keeping| &keeping.receipt).or(loan);
         let deliver = |(i, input): (usize, Outbound)| {
             let given = input.tensor.device();
             let place = home.and_then(|home| {
@@ -206,6 +239,10 @@ impl Call {
             });
             let port = Port::new(&input.tensor, given, place.unwrap_or(given));
             let delivery = Delivery::to_body_of(self.function()).under(policy).on(place);
+            let is_kept = keeping.is_some_and(|keeping| keeping.known.contains(&i));
+            let delivery = delivery.despite(is_kept.then_some(CopyReason::Retained));
+            // That copy is the body's own, and no part of a loan.
+            let loan = loan.filter(|_| !is_kept);
             Ok((loan::deliver(py, input, loan, delivery, &|| self.input_label(py, i))?, port))
         };
         inputs.into_iter().enumerate().map(deliver).collect()

@@ -9,6 +9,7 @@ pub mod fusion;
 pub mod hidden;
 pub mod infer;
 pub mod invocation;
+pub mod kept;
 pub mod lessons;
 pub mod node;
 pub mod route;

@@ -69,6 +69,8 @@ pub struct Node {
     pub receipt: Option<Arc<Receipt>>,
     /// Stands for the tracked arrays that the run left in objects, until its gradient is taken.
     pub stash: Option<Py<PyAny>>,
+    /// Present if a derivative could write to the run's arrays or to its own seeds.
+    pub exposed: Option<Exposed>,
     #[pyo3(get)]
     pub differentiable: Mask,
     /// Whether the caller got one of its own arguments back.
@@ -126,6 +128,7 @@ impl Node {
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.linearization.0)?;
+        self.exposed.iter().flat_map(|x| &x.arrays).try_for_each(|array| visit.call(array))?;
         visit.call(&self.body)
     }
 }
@@ -150,4 +153,11 @@ mod tests {
         assert_eq!(only(vec![Some(1), Some(2)], &[true, false, true]), [Some(1), None, None]);
         assert_eq!(only(vec![Some(1), Some(2)], &[true]), [Some(1)]);
     }
+}
+
+/// A run's inputs and outputs in the target.
+pub struct Exposed {
+    pub arrays: Vec<Py<PyAny>>,
+    /// Whether the body had copies of the inputs, on which a derivative's write would not show.
+    pub is_first: bool,
 }

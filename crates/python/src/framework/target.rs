@@ -10,6 +10,10 @@ use crate::py::objects::{Object, present};
 pub struct Target {
     pub object: Py<PyAny>,
     pub captures: bool,
+    /// Whether its own derivatives run the user's code, which may write in place.
+    pub passes_write: bool,
+    /// Whether its arrays can read an argument that they do not overlap, so that it must be asked.
+    pub finds_kept: bool,
     protects: bool,
     has_settings: bool,
 }
@@ -19,6 +23,8 @@ impl Target {
         Ok(Self {
             object: object.clone().unbind(),
             captures: object.getattr("captures")?.extract()?,
+            passes_write: object.hasattr("_may_write_seeds")?,
+            finds_kept: object.hasattr("_kept")?,
             protects: overrides(object, "protect")?,
             has_settings: overrides(object, "settings")?,
         })
@@ -110,6 +116,16 @@ impl Target {
 
     pub fn restore<'py>(&self, array: &Object<'py>, contents: &Object<'py>) -> PyResult<()> {
         ask!(self.object.bind(array.py()), restore(array, contents)).map(drop)
+    }
+
+    /// Each of `arrays` that has an input's memory, after that input's position.
+    pub fn kept<'py>(
+        &self,
+        py: Python<'py>,
+        arrays: &[Object<'py>],
+        inputs: &[Object<'py>],
+    ) -> PyResult<Vec<(usize, Object<'py>)>> {
+        ask!(self.object.bind(py), _kept(arrays, inputs))?.extract()
     }
 
     pub fn views_retained(&self, output: &Object<'_>) -> PyResult<bool> {

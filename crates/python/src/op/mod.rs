@@ -2,6 +2,7 @@
 
 pub mod derivative;
 pub mod entry;
+pub mod guard;
 pub mod keys;
 pub mod ledger;
 pub mod log;

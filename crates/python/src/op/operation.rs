@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crossgrad_adapter::CopyPolicy;
 use crossgrad_tape::{Mask, Recipe};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -20,7 +21,17 @@ use crate::op::derivative::Placed;
 use crate::op::ledger::Ledger;
 use crate::py::errors::expect_count;
 use crate::py::gate;
-use crate::py::objects::Object;
+use crate::py::invoke::Invoke;
+use crate::py::objects::{Object, helper};
+
+/// Whether the caller expects its own argument back, and not what merely has the same memory.
+fn may_alias(py: Python<'_>, call: &Call) -> PyResult<bool> {
+    let function = call.function();
+    Ok(function.policy == CopyPolicy::Never
+        || helper!(py, "_runtime.kept", "only_passes_on")?
+            .invoke((&function.function,))?
+            .is_truthy()?)
+}
 
 #[pyclass(module = "crossgrad._core", frozen, weakref)]
 pub struct Op {
@@ -83,11 +94,11 @@ impl Op {
             Reader::Framework(source),
         )?;
 
-        // A returned argument comes back as itself, so that the source knows of the alias.
+        // An argument that must be shared comes back as itself, so that the source knows of the alias.
         let mut by_address = FxHashMap::default();
         if source.profile.mutable {
             mark_overlaps(outputs.iter_mut(), originals.iter().map(|input| input.tensor.span()));
-            if outputs.iter().any(|output| output.fragile.is_some()) {
+            if outputs.iter().any(|output| output.fragile.is_some()) && may_alias(py, call)? {
                 by_address.extend(
                     originals.iter().zip(&arrays).map(|pair| (pair.0.tensor.address(), pair)),
                 );

@@ -3,6 +3,7 @@
 use crossgrad_adapter::{CopyReason, Spec};
 use crossgrad_tape::Mode;
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::array::aliasing::mark_overlaps;
@@ -14,6 +15,7 @@ use crate::framework::linearization::Derivatives;
 use crate::framework::loan;
 use crate::framework::loan::Loan;
 use crate::framework::streams::Reader;
+use crate::op::guard::Guard;
 use crate::py::errors::{Label, expect_count};
 use crate::py::gate;
 use crate::py::objects::{Object, has_other_references};
@@ -97,6 +99,16 @@ impl Pass<'_> {
             } else {
                 Ok(data)
             }
+        };
+        let kind = match self.mode {
+            Some(Mode::Vjp) => intern!(py, "a vjp writes"),
+            Some(Mode::Jvp) => intern!(py, "a jvp writes"),
+            None => intern!(py, "a higher order writes"),
+        };
+        let guard = Guard::of(node, kind, &seeds)?;
+        let derive = |seeds| match guard {
+            Some(guard) => guard.run(seeds, derive, |i| self.label(py, true, i)),
+            None => derive(seeds),
         };
         let caller = Caller::of(seeds.iter().flatten());
         let mut results = call.in_pass(py, caller, || each(derive(each(seeds, enter)?)?, leave))?;

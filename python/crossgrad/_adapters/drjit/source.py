@@ -40,6 +40,10 @@ class DrJitSource(Source):
     def is_lost_abroad(self, array: Array) -> bool:
         return bool(dr.grad_enabled(array))
 
+    def may_borrow(self) -> bool:
+        # A render or a custom operation makes the call again for its derivatives, with no loan.
+        return _is_tracking()
+
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         if flags() & DEFERRING:
             refuse_deferring(op.name)

@@ -12,7 +12,7 @@ import drjit as dr
 
 from ...._core import Body
 from ...._protocol import Array, Linearization, Mask, Target
-from ..arrays import as_tensors
+from ..arrays import as_tensors, unevaluated
 from ..nesting import Run, current
 from ..private import FLAGS, flags, follow_other_threads
 from . import scenes
@@ -59,6 +59,20 @@ class DrJitTarget(Target):
 
     def protect(self, array: Array) -> Array:
         return type(array)(array)
+
+    def _kept(self, arrays: list[Array], inputs: list[Array]) -> list[tuple[int, Array]]:
+        # An expression would read the arguments later, and `+=` leaves one under an old name.
+        with contextlib.suppress(RuntimeError):  # Scraps of symbolic code have no values.
+            dr.eval(arrays)
+        places = {tensor.array.index: n for n, tensor in enumerate(inputs) if tensor.array.index}
+        parts = ((flat.index, array) for array in arrays for flat in scenes.flats([array]))
+        return [(places[index], array) for index, array in parts if index in places]
+
+    def _unshared(self, array: Array) -> Array:
+        with TRACKING:
+            dr.eval(copy := scenes.with_flats(array, unevaluated))
+        dr.sync_thread()
+        return copy
 
     def holds_state(self, cls: type) -> bool:
         return cls.__module__ in ("drjit.nn", "drjit.opt")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -91,6 +92,11 @@ class JaxTarget(Target):
             return differs
 
         return restore
+
+    def _marks_weight(self, value: object) -> bool:
+        """Whether this object says of the array inside it that it is trained."""
+        nnx = sys.modules.get("flax.nnx")
+        return nnx is not None and issubclass(type(value), nnx.Param)
 
     def cached_apart(self, key: Hashable) -> contextlib.AbstractContextManager[object]:
         block: contextlib.AbstractContextManager[object] = _trace_key((_trace_key.value, key))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from ...._protocol import Array, Calculus, FlatFunction, Linearization, Mask
+from ...._runtime import hidden
 from .. import private
 from ..arrays import as_result, as_tensor
 from ..tapes import Tape, isolated, new_tape
@@ -25,9 +27,16 @@ _TOLERANCE = 0.02
 class TapedRun(Linearization):
     """Runs `fn` on a tape. `body` is the function for which it stands."""
 
+    witness: Tape | None = None
+
     def __init__(self, body: Body, fn: FlatFunction, inputs: list[Array], active: Mask) -> None:
         self.body, self.inputs = body, inputs
         self.tape = tape = new_tape(True)
+        # A second tape shows whether the body reads what an earlier run tracks.
+        stashed = hidden.awaiting_gradients(body) if hidden.STASHED else ()
+        if stashed:
+            self.witness = new_tape(True)
+            fn = functools.partial(_watching, self.witness, stashed, fn)
         with tape:
             for tensor, flag in zip(inputs, active):
                 if flag and tensor.dtype in DIFFERENTIABLE:
@@ -63,6 +72,13 @@ class TapedRun(Linearization):
                 return _recorded(array)
 
         return isolated(is_on_tape)
+
+    def is_upstream(self, array: Array) -> bool | None:
+        if self.witness is None:
+            return None
+        seeds = [tf.ones_like(y) if _is_differentiable(y) else None for y in self.outputs]
+        (gradient,) = isolated(_pull_back, self.witness, self.outputs, [array], seeds, [True])
+        return gradient is not None
 
     def refuse_float8(self, wrt: Mask) -> None:
         for n in self.float8:
@@ -155,6 +171,13 @@ class _TapeCalculus(Calculus):
         for tensor, flag in zip(inputs, wrt):
             if flag:
                 self.run.tape.watch(tensor)
+        return fn(*inputs)
+
+
+def _watching(tape: Tape, tensors: Sequence[Array], fn: FlatFunction, *inputs: Array) -> Any:
+    with tape:
+        for tensor in tensors:
+            tape.watch(tensor)
         return fn(*inputs)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from ...._core import Body, Spec
 from ...._protocol import (
@@ -21,18 +23,24 @@ from ...._protocol import (
 )
 from ...._protocol.fusion import Tracer
 from ...._runtime.frozen import frozen
+from ...._runtime.reach import Reach
 from ...._runtime.restorers import restorer
+from ...._runtime.spelling import BRANCH, names_in
 from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, inference, journal, symbolic
 from .modes import OWN_PASSES, is_recording, recording, takes_gradients
-from .run import TorchRun
+from .run import TorchRun, graph_nodes
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _UNCOUNTED_WRITERS = frozenset(
     {"batch_norm", "instance_norm", "JITFunction"}
     | {f"{alias}=" for alias in ("data", "numpy", "untyped_storage", "asarray", "from_dlpack")}
 )
+_HOOKS = frozenset(
+    f"register_{kind}hook" for kind in ("", "pre", "backward_", "full_backward_", "multi_grad_")
+)
+_RULES = ("backward", "jvp")
 _may_be_wrapped = private.transforms_active or (lambda: True)
 _set_grad_enabled = private.set_grad_enabled or torch.set_grad_enabled
 _unwrapped = torch.func.debug_unwrap
@@ -162,6 +170,29 @@ class TorchTarget(Target):
     def uncounted_writers(self) -> Set[str]:
         return _UNCOUNTED_WRITERS
 
+    def restore(self, array: Array, contents: Array) -> None:
+        array.data[...] = contents.detach()
+
+    def _unshared(self, array: Array) -> Array:
+        array.data = array.data.clone()
+        return array
+
+    def _runs_users_rules(self, outputs: Sequence[Array]) -> bool:
+        return any(isinstance(node, BackwardCFunction) for node in graph_nodes(outputs))
+
+    def _may_write_seeds(self, body: Body, seeds: list[Array], results: Derivatives) -> bool:
+        """Whether a later pass could write to its seeds, though this one has not."""
+        returned = {journal.place(result) for result in results if result is not None}
+        for seed in seeds:
+            if journal.place(seed) in returned:
+                continue
+            # The guard, `seeds`, `seed` and the argument refer to one that nothing has kept.
+            if sys.getrefcount(seed) > 4 or (private.storage_users and self.views_retained(seed)):
+                return True
+        found = Reach(body.roots, _RULES)
+        rules = (names_in(code) for code in found.codes if code.co_name in _RULES)
+        return not found.names.isdisjoint(_HOOKS) or any(map(_may_write_later, rules))
+
     def views_retained(self, output: Array) -> bool:
         base = output._base
         if (output if base is None else base).grad_fn is not None:
@@ -181,6 +212,12 @@ class TorchTarget(Target):
     def refused_write(self, error: BaseException) -> bool:
         text = str(error)
         return isinstance(error, RuntimeError) and "leaf Variable" in text and "in-place" in text
+
+
+def _may_write_later(names: Set[str]) -> bool:
+    """A write under a condition may not have run yet, and an uncounted one may not have shown."""
+    writes = any(name.endswith("=") and name != "=" for name in names)
+    return (writes and BRANCH in names) or not _UNCOUNTED_WRITERS.isdisjoint(names)
 
 
 class _State:

@@ -177,10 +177,11 @@ class TorchRun(Linearization):
             # Levels do not nest, and these fresh tensors have no tangent at an outer one.
             with contextlib.suppress(RuntimeError):
                 stack.enter_context(forward_ad.dual_level())
+            # A rule may return its tangent after a write, which the sandbox undoes in an older one.
             duals = [
                 primal.detach()
                 if tangent is None
-                else forward_ad.make_dual(primal.detach(), _ordinary(tangent))
+                else forward_ad.make_dual(primal.detach(), tangent.clone())
                 for primal, tangent in zip(self.primals, tangents, strict=True)
             ]
             pairs = [forward_ad.unpack_dual(output) for output in self.body(*duals)]
