@@ -31,8 +31,12 @@ pub const STREAM_QUERY: i64 = -1;
 pub const NEW_RUN: i64 = -2;
 static COUNTED_RUN: AtomicI64 = AtomicI64::new(-1);
 
+fn words_of(handle: u64) -> [u32; 2] {
+    [handle as u32, (handle >> 32) as u32]
+}
+
 fn name_stream(stream: Stream, results: &[Tensor]) -> Result<(), String> {
-    let words = [stream.raw as u32, (stream.raw as u64 >> 32) as u32];
+    let words = words_of(stream.raw as u64);
     match results {
         [buffer] if buffer.spec().nbytes() == size_of_val(&words) => {
             // SAFETY: the result buffer is ours alone until its stream moves on.
@@ -189,4 +193,14 @@ fn write_results(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_streams_handle_is_two_words_with_the_low_one_first() {
+        assert_eq!(words_of(0x7f12_3456_789a), [0x3456_789a, 0x7f12]);
+    }
 }

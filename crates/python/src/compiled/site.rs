@@ -118,3 +118,20 @@ impl Drop for Site {
         drop(reference);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sites_of_one_name_are_numbered_in_order_from_that_name() {
+        let ids = [7, 7, 8, 7].map(|name| reserve_id(Some(name)));
+        assert_eq!(ids, [7 << 24, (7 << 24) + 1, 8 << 24, (7 << 24) + 2]);
+    }
+
+    #[test]
+    fn no_id_is_taken_for_one_of_the_handlers_own_negative_ones() {
+        let ids = [None, None, Some(u32::MAX)].map(reserve_id);
+        assert!(ids.iter().all(|&id| id >= 0) && ids[0] != ids[1]);
+    }
+}

@@ -18,9 +18,17 @@ const LONGEST_OPENED: usize = 4096;
 const FEW: usize = 16;
 
 /// A status line or a path, which changes often and seldom chooses a branch.
+fn is_prose(text: &str) -> bool {
+    text.len() > 32 || text.bytes().any(|c| c == b' ' || c == b'/')
+}
+
 fn is_text(value: &Object<'_>) -> bool {
-    let text = value.cast_exact::<PyString>().ok().and_then(|text| text.to_str().ok());
-    text.is_some_and(|text| text.len() > 32 || text.bytes().any(|c| c == b' ' || c == b'/'))
+    value.cast_exact::<PyString>().is_ok_and(|text| text.to_str().is_ok_and(is_prose))
+}
+
+/// One list may not use up the budget of all that lies behind it.
+fn opens_items(length: usize, budget: usize) -> bool {
+    length <= (budget / 4).min(LONGEST_OPENED)
 }
 
 /// What a quick walk shows of the state that chooses a body's branches.
@@ -183,7 +191,7 @@ impl<'py> Walk<'py> {
     fn items(&mut self, holder: &Object<'py>, is_mutable: bool) {
         self.survey.has_holders |= is_mutable;
         let length = holder.len().unwrap_or(usize::MAX);
-        let descends = length <= (self.budget / 4).min(LONGEST_OPENED);
+        let descends = opens_items(length, self.budget);
         if length > self.longest || (!descends && self.holders.is_none()) {
             return;
         }
@@ -231,5 +239,28 @@ impl<'py> Walk<'py> {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mode_is_a_flag_and_a_path_or_a_sentence_is_not() {
+        assert!(!["", "train", "channels_last", &"x".repeat(32)].into_iter().any(is_prose));
+        assert!(["runs/3", "epoch 3", &"x".repeat(33)].into_iter().all(is_prose));
+    }
+
+    #[test]
+    fn a_list_takes_at_most_a_quarter_of_the_budget() {
+        assert!(opens_items(256, QUICK_BUDGET) && !opens_items(257, QUICK_BUDGET));
+        assert!(opens_items(0, 0) && !opens_items(1, 3));
+    }
+
+    #[test]
+    fn a_data_set_stays_shut_whatever_the_budget() {
+        assert!(opens_items(LONGEST_OPENED, usize::MAX));
+        assert!(!opens_items(LONGEST_OPENED + 1, usize::MAX));
     }
 }
