@@ -15,7 +15,7 @@ from cells import COMPILED_PAIRS, directions, from_source, to_target
 from test_recomputation import JAX_TO_TORCH, KINDS, ONES, Checkpoint, by_jax, kind
 
 import crossgrad as cg
-from support import JAX, NUMPY, TF, TORCH, assert_close, ramp
+from support import DEVICE, JAX, NUMPY, TF, TORCH, assert_close, ramp
 
 __all__ = ["kind"]
 
@@ -81,7 +81,7 @@ class TestCapturedTensors:
             TORCH.module.manual_seed(0)
             nn = TORCH.module.nn
             layers = nn.utils.spectral_norm(nn.Linear(8, 8)), nn.BatchNorm1d(8)
-            return nn.Sequential(*layers).requires_grad_(False).eval()
+            return nn.Sequential(*layers).to(DEVICE).requires_grad_(False).eval()
 
         ours, twin = model(), model()
         twice = wrap(source, target)(ours)
@@ -105,12 +105,12 @@ class TestCapturedTensors:
         assert table() is None
 
 
-@pytest.mark.parametrize("name", ["jax", "tf"])
+@pytest.mark.parametrize("name", [name for name in ("jax", "tf") if name in KINDS])
 def test_a_recomputation_has_the_autocast_of_its_first_run(name):
     kind, weight = Checkpoint(*KINDS[name][:3]), TORCH.array(np.sin(9 * ramp(64, 64)))
     body = lambda x: (x @ weight).float()
     region, source = kind.region(kind.wrap(body)), kind.source
-    with TORCH.module.autocast("cpu"):
+    with TORCH.module.autocast(DEVICE):
         out, pullback = source.vjp(lambda x: region(x) ** 2, source.array(X))
         native = body(x := TORCH.array(X).requires_grad_()) ** 2
     native.backward(TORCH.array(SEED))
@@ -259,7 +259,7 @@ class TestSetUpBehindAFlag:
         assert_close(step(source.array(2 * X)), expected)
 
 
-@pytest.mark.parametrize("name", ["torch", "tf"])
+@pytest.mark.parametrize("name", [name for name in ("torch", "tf") if name in KINDS])
 def test_a_recomputation_does_not_fail_at_a_set_up(name, tmp_path):
     kind, calls = Checkpoint(*KINDS[name][:3]), []
 

@@ -13,7 +13,7 @@ from bodies import dropout, wrap
 from cells import COMPILED_PAIRS, RULE_PAIRS, XLA, directions, from_source, to_target
 
 from crossgrad._runtime import audit, late
-from support import JAX, NUMPY, PUBLIC_ONLY, TF, TORCH, assert_close, ramp
+from support import DEVICE, JAX, NUMPY, PUBLIC_ONLY, TF, TORCH, assert_close, ramp
 
 pytestmark = [
     pytest.mark.usefixtures("quick_collections"),
@@ -24,6 +24,7 @@ TRACING = from_source(JAX, TF, XLA, pairs=COMPILED_PAIRS)
 REORDERING = from_source(JAX, XLA, pairs=TRACING)
 SOURCES = to_target(NUMPY, pairs=TRACING)
 TO_TORCH = to_target(TORCH, pairs=TRACING)
+AUTOGRAPH = [("autograph", NUMPY)] * (DEVICE == "cpu")
 scale = 2.0
 
 
@@ -152,7 +153,8 @@ def test_a_step_has_the_precision_of_an_eager_call_or_warns(source, target, firs
         product, native = autocast()(product), autocast()(native)
     step = stepper(source, product)
     with autocast(first):
-        assert_close(step(), native())
+        for _ in range(5):
+            assert_close(step(), native())
     with autocast(not first), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         is_right = np.array_equal(step(), native())
@@ -160,8 +162,9 @@ def test_a_step_has_the_precision_of_an_eager_call_or_warns(source, target, firs
     assert is_right or not inside or first
 
 
-def test_a_trace_inside_autocast_whose_first_step_is_outside():
-    product, _ = product_in(TF)
+@directions(from_source(TF, pairs=TO_TORCH))
+def test_a_trace_inside_autocast_whose_first_step_is_outside(source, target):
+    product, _ = product_in(source)
     with autocast():
         step = TF.compile(lambda x: product(x)).get_concrete_function(TF.array(X))
     with pytest.warns(RuntimeWarning, match="autocast"):
@@ -234,7 +237,7 @@ def set_scale(options, value):
     options["scale"] = value
 
 
-@directions([*SOURCES, ("autograph", NUMPY)])
+@directions(SOURCES + AUTOGRAPH)
 @pytest.mark.parametrize("kind", ["key", "setdefault", "attribute", "cell", "helper"])
 def test_an_option_that_is_set_only_if_it_is_unset_stays_live(source, target, kind):
     compile_, source = (
@@ -280,7 +283,7 @@ def test_an_option_that_may_be_a_default_is_kept_with_a_warning(source, target):
         assert_close(steps[2](), 2 * X)
 
 
-@directions([*SOURCES, ("autograph", NUMPY)])
+@directions(SOURCES + AUTOGRAPH)
 def test_an_option_that_is_assigned_the_value_that_it_has_is_fixed(source, target, monkeypatch):
     compile_, source = (
         (TF.module.function, TF) if source == "autograph" else (source.compile, source)
@@ -312,9 +315,10 @@ def test_an_option_that_is_assigned_the_value_that_it_has_is_fixed(source, targe
     assert_close(program(source.array(X)), 6 * X + 14)
 
 
-def test_a_trace_that_is_not_announced_keeps_each_calls_options(monkeypatch):
+@directions(from_source(TF, pairs=SOURCES))
+def test_a_trace_that_is_not_announced_keeps_each_calls_options(source, target, monkeypatch):
     monkeypatch.setattr(late, "trace_begins", lambda: None)
-    crop = wrap(TF, NUMPY)(lambda x, options: x[: options["length"]])
+    crop = wrap(source, target)(lambda x, options: x[: options["length"]])
 
     def step(x):
         options = {"length": 2}

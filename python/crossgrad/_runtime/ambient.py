@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._core import Body, Snapshot
@@ -31,12 +31,11 @@ class Blocks(NamedTuple):
 
 class Gauge(Protocol):
     name: str
+    busy: set[int]
+    """The threads that have called `publish`, and are in such a block."""
 
     def read(self, thread: int | None = None) -> Blocks:
         """Of this thread, or of one that has called `publish`."""
-
-    def is_idle(self) -> bool:
-        """Whether this thread is sure to be in no such block. It is quicker than `read`."""
 
     def publish(self) -> None: ...
 
@@ -80,13 +79,17 @@ class Ambient:
             self._used = self._traced.settings
             self._follows: bool | None = None
 
+    def busy_threads(self) -> Sized | None:
+        """After one check, a thread with the call's settings needs none while this is empty."""
+        if self._context is not None or (self._gauge and self._traced.settings is not None):
+            return None
+        return self._gauge.busy if self._gauge else ()
+
     def check_settings(self) -> None:
         """Warns if a run that starts now will not have the settings of an eager call."""
         if (gauge := self._gauge) is None:
             return
         if threading.get_ident() == self._thread:
-            if self._used is None and self._follows is not None and gauge.is_idle():
-                return
             around = gauge.read()
             # The runtime has a call follow the blocks around it, if it was traced and first run so.
             if self._follows is None:

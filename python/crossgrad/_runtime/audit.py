@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import sys
 import threading
@@ -32,24 +33,32 @@ class Audit:
 
     def __init__(self, body: Body, found: Reach, shown: Footprint, reads_values: bool) -> None:
         self.roots, self._name, self._framework = body.roots, body.name, body.framework
+        self._source = body.source
         self._footprint, self._gap = shown, _LONGEST_GAP
         self._may_draw = may_draw(names := found.users_names)
         if BRANCH in names and (self._may_draw or may_write(names, names)):
             self._gap = 1 if reads_values else _GAP_OF_SUSPECTS
         self._flags: Snapshot | None = None
-        self._runs, self._is_over = 0, shown.has_effects
+        self._due, self._is_over = 1, shown.has_effects
+        self._unwatched: Iterator[int] = iter(())
+
+    def lull(self) -> tuple[Snapshot | None, Iterator[object]]:
+        """The flags, and an item for each run before the next that is due."""
+        return (None, itertools.repeat(0)) if self._is_over else (self._flags, self._unwatched)
 
     def watch(self) -> contextlib.AbstractContextManager[None] | None:
         """The block for a run that starts now, if that one is due."""
         if self._is_over:
             return None
         if self._flags is not None and self._flags.changes():
-            self._runs = 0
-        runs = self._runs = self._runs + 1
+            self._due = 1
+        elif next(self._unwatched, None) is not None:
+            return None
+        runs = self._due
+        self._due = min(1 << runs.bit_length(), (runs // self._gap + 1) * self._gap)
+        self._unwatched = iter(range(runs + 1, self._due))
         is_thorough = runs % _LONGEST_GAP == 0 or runs.bit_count() == 1
-        if (runs % self._gap and not is_thorough) or not ordering.is_taken_for_pure(
-            self._footprint
-        ):
+        if not ordering.is_taken_for_pure(self._footprint):
             return None
         if is_thorough and self._gap > 1:
             slots = Snapshot(self.roots, reach.WIDE).slots()
@@ -62,7 +71,9 @@ class Audit:
     @contextlib.contextmanager
     def _watching(self, with_draws: bool) -> Iterator[None]:
         threads, before = _other_threads(), reach.with_contents(self.roots, reach.WIDE)
-        arrays = [(x, t) for x in before.leaves if _core.framework_of(x) and (t := target_of(x))]
+        # The running program may hold a lock on the source's variables, and writes them itself.
+        foreign = (x for x in before.leaves if _core.framework_of(x) not in (None, self._source))
+        arrays = [(x, t) for x in foreign if (t := target_of(x))]
         versions = [_version(*entry) for entry in arrays]
         others = [x for x in before.leaves if not _core.framework_of(x) and not callable(x)]
         start = Ticket(others, is_checkpoint=False) if with_draws else None

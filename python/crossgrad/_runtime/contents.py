@@ -1,19 +1,28 @@
-"""Makes slots of what the walk cannot open: arrays, context variables and thread-local data."""
+"""Makes slots of what the walk cannot open: arrays, caches, context variables and the like."""
 
 from __future__ import annotations
 
 import contextvars
+import functools
+import gc
+import itertools
 import threading
-from collections.abc import Iterable
+import types
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from .. import _core
+from .spelling import is_users
 
 Namespace: TypeAlias = tuple[object, list[str] | None]
 
 LARGEST_OPTION, LARGEST_ARGUMENT = 1 << 12, 1 << 20
 """The bytes of an array that counts as a value: anywhere in reach, and as an argument itself."""
-_GLIMPSED = 61
+_GLIMPSED, _BYTES_PER_ENTRY = 61, 256
+CACHED = type(functools.cache(bool))
+
+SETTINGS: list[Namespace] = []
+"""Of the whole process."""
 
 
 class Contents:
@@ -88,6 +97,40 @@ class _Binding(Contents):
             self.subject.reset(token)
 
 
+class _Setting(Contents):
+    def __init__(self, read: Callable[[], object], write: Callable[[Any], object]) -> None:
+        super().__init__(read)
+        self._write = write
+
+    value = property(lambda self: self.subject(), lambda self, value: self._write(value))
+
+
+def note_setting(read: Callable[[], object], write: Callable[[Any], object]) -> None:
+    """Has each traced call see the value that a framework's global setting had at that call."""
+    SETTINGS.append((_Setting(read, write), ["value"]))
+
+
+class _Results(Contents):
+    """Of a cached function. It only leads on to them."""
+
+    def __init__(self, subject: Any) -> None:
+        super().__init__(subject)
+        table, parts = table_of(subject), gc.get_referents(subject)
+        # A bounded cache keeps its results in a list of its own, each after its key.
+        keys = set(map(id, table))
+        self.value = (*table.values(), *(b for a, b in itertools.pairwise(parts) if id(a) in keys))
+
+
+def is_users_cache(leaf: Any) -> bool:
+    function = getattr(leaf, "__wrapped__", None) if type(leaf) is CACHED else None
+    return type(function) is types.FunctionType and is_users(function.__globals__)
+
+
+def table_of(cached: Any) -> dict[Any, Any]:
+    tables = (x for x in reversed(gc.get_referents(cached)) if type(x) is dict)
+    return next((x for x in tables if x is not vars(cached)), {})
+
+
 def subject_of(holder: Any) -> Any:
     return holder.subject if issubclass(type(holder), Contents) else holder
 
@@ -102,11 +145,13 @@ def of_containers(leaves: Iterable[Any], largest: float = LARGEST_OPTION) -> lis
             found.append((vars(leaf), None))
         elif _holds_objects(leaf) and leaf.nbytes <= largest:
             found.append((_Entries(leaf), ["value"]))
+        elif is_users_cache(leaf) and 0 < leaf.cache_info().currsize * _BYTES_PER_ENTRY <= largest:
+            found.append((_Results(leaf), ["value"]))
     return found
 
 
 def glimpses(leaves: Iterable[Any]) -> list[Namespace]:
-    large = (x for x in leaves if _is_numpys(x) and x.nbytes > LARGEST_OPTION)
+    large = (x for x in leaves if is_numpys(x) and x.nbytes > LARGEST_OPTION)
     return [(Glimpse(x), ["value"]) for x in large if not x.dtype.hasobject]
 
 
@@ -115,12 +160,12 @@ def of_arrays(leaves: Iterable[Any], largest: int = LARGEST_OPTION) -> list[Name
     return [(_Memory(x), ["value"]) for x in leaves if _is_option(x, largest)]
 
 
-def _is_numpys(leaf: object) -> bool:
+def is_numpys(leaf: object) -> bool:
     return type(leaf).__name__ == "ndarray" and type(leaf).__module__ == "numpy"
 
 
 def _holds_objects(leaf: Any) -> bool:
-    return _is_numpys(leaf) and leaf.dtype.kind == "O"
+    return is_numpys(leaf) and leaf.dtype.kind == "O"
 
 
 def _is_option(array: Any, largest: int) -> bool:

@@ -136,6 +136,13 @@ class TracedCode:
                     self._stores.update((id(x), k) for x, k in places.get(kind, ()))
 
 
+def name_in(snapshot: Snapshot, value: object) -> str:
+    """For a message, the variable, attribute or key that holds a value, or else its type."""
+    variables = _variables(snapshot)
+    names = (variables.get(id(holder), key) for holder, key, x in snapshot.slots() if x is value)
+    return next(map(repr, names), f"a {type(value).__name__}")
+
+
 def _variables(snapshot: Snapshot) -> dict[int, str]:
     """The names of the closures' cells, by `id`."""
     return {

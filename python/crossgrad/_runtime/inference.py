@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import queue
+import types
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -67,7 +69,8 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
             body.framework.sample(spec, device) if (array := known(n)) is None else array
             for n, spec in enumerate(specs)
         ]
-        with Sandbox(roots=body.roots, large=large) as box:
+        boxes.append(Sandbox(roots=body.roots, large=large))
+        with boxes[-1] as box:
             outputs = target.run_trial(body, inputs, active)
             return [_core.describe(output)[0] for output in outputs], box, True
 
@@ -87,7 +90,7 @@ def infer(body: Body, specs: list[Spec], device: int | None, active: Mask) -> Fi
         raise
     hidden.withhold_made_up(body, box.undone)
     found = _footprint(box, body.ordered)
-    _warn_of_iterators(body, box.reach)
+    _warn_of_streams(body, box.reach, any(box.spent for box in boxes))
     only_read = [x for x in _arrays(box.reach) if _place(x) not in found.writes]
     audit = Audit(body, box.reach, found, reads_values) if results else None
     moment = Moment(body, box.reach, only_read, box.undone, audit, found.draws)
@@ -98,7 +101,7 @@ def declared(body: Body) -> Findings:
     """For a call whose result is declared, and whose body need not accept made-up data."""
     found = Reach(body.roots)
     if not body.ordered:
-        _warn_of_iterators(body, found)
+        _warn_of_streams(body, found, False)
     writes, places = may_write(found.names, found.users_names), _places(found)
     guess = Footprint(
         draws=may_draw(found.names) or _is_training(found),
@@ -111,12 +114,21 @@ def declared(body: Body) -> Findings:
     return Findings(None, guess, Moment(body, found, _arrays(found), [], audit, draws=False))
 
 
-def _warn_of_iterators(body: Body, found: Reach) -> None:
-    leaves = found.in_use().leaves if "next" in found.users_names else ()
-    if any(hasattr(type(x), "__next__") and not hasattr(type(x), "fileno") for x in leaves):
+def _warn_of_streams(body: Body, found: Reach, has_spent: bool) -> None:
+    def is_read(value: object) -> bool:
+        cls, names = type(value), found.users_names
+        if cls is types.MethodWrapperType:
+            return getattr(value, "__name__", None) == "__next__"
+        if cls is queue.SimpleQueue or cls.__module__ == "multiprocessing.queues":
+            return not names.isdisjoint(("get", "get_nowait"))
+        return "next" in names and hasattr(cls, "__next__") and not hasattr(cls, "fileno")
+
+    may_read = any(map(is_read, found.snapshot.leaves))
+    if has_spent or (may_read and any(map(is_read, found.in_use().leaves))):
         warnings.warn(
-            f"{body.name} may take items from an iterator. Inferring its shapes uses some up, and "
-            "its calls look pure to a compiler. Wrap it with both out= and ordered=True.",
+            f"{body.name} may take items from an iterator, or use a queue. Inferring its shapes "
+            "does so too, and its calls may look pure to a compiler. Wrap it with both out= and "
+            "ordered=True.",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -9,14 +9,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NamedTuple
 
-from .._core import Body, Snapshot
+from .._core import Body, Snapshot, framework_of
 from . import ambient, contents, frames, reach
 from .audit import Audit
 from .reach import Reach, Slot, Turn
@@ -59,9 +60,10 @@ def trace_begins() -> None:
     if is_outermost:
         _settle(_trace.calls, None)
         roots = [*_alive(_callees), *(holder for m in _alive(_settled) for holder in m.holders)]
-        _trace.mark = Snapshot(roots, reach.WIDE)
+        settings = [*contents.SETTINGS, (reach.ENVIRONMENT, None)]
+        _trace.mark = Snapshot(roots, reach.WIDE, settings)
         if containers := contents.of_containers(_trace.mark.leaves):
-            _trace.mark = Snapshot(roots, reach.WIDE, containers)
+            _trace.mark = Snapshot(roots, reach.WIDE, settings + containers)
         _trace.outside = ambient.read_all()
 
 
@@ -70,6 +72,18 @@ def trace_ends() -> None:
     if not _trace.depth and _trace.mark is not None:
         mark, _trace.mark, _trace.outside = _trace.mark, None, {}
         _settle(_trace.calls, mark)
+
+
+class Lull(NamedTuple):
+    """While a moment has one, the extension does not ask it for a `scope`.
+
+    Each run takes an item of `runs`. It asks after all if there is none, if a thread is `busy` with
+    other settings than the call's, or if one of the `flags` has changed.
+    """
+
+    busy: Sized
+    flags: Snapshot | None
+    runs: Iterator[object]
 
 
 class Moment:
@@ -87,7 +101,13 @@ class Moment:
         audit: Audit | None,
         draws: bool,
     ) -> None:
-        code, snapshot = frames.TracedCode(), found.with_contents(arrays)
+        code = frames.TracedCode()
+        snapshot = found.with_contents(arrays, body.source if code.depth else None)
+        self.lull: Lull | None = None
+        self._refusal: str | None = None
+        # A trial's writes to these were undone, but a count of writes still shows them.
+        self._rewound = {id(x) for x in found.snapshot.leaves if framework_of(x)}
+        self._rewound -= set(map(id, arrays))
         self._name, self._is_nested, self._audit = body.name, code.depth > 1, audit
         self._ambient = ambient.Ambient(body, snapshot, _trace.outside)
         self._snapshot: Snapshot | None = snapshot
@@ -130,12 +150,17 @@ class Moment:
                 return None
             # The compiler did not say when its trace ended, but it must have by now.
             _settle(self._peers, None)
-        context, watch = self._ambient.context(), None
+        if self._refusal is not None:
+            raise RuntimeError(self._refusal)
+        context, watch, self.lull = self._ambient.context(), None, None
         if is_run:
             self._ambient.check_settings()
             watch = self._audit and self._audit.watch()
         if context or watch or self._fixed or self._overridden or self._restarts:
             return self._block(is_run, context, watch)
+        if is_run and (busy := self._ambient.busy_threads()) is not None:
+            flags, runs = self._audit.lull() if self._audit else (None, itertools.repeat(None))
+            self.lull = Lull(busy, flags, runs)
         return None
 
     @contextlib.contextmanager
@@ -169,31 +194,53 @@ class Moment:
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self._name} {message}", RuntimeWarning, stacklevel=1)
 
-    def _fix(self, assigned: dict[Any, Slot], defaults: dict[Any, bool], state: set[Any]) -> None:
+    def _fix(
+        self,
+        assigned: dict[Any, Slot],
+        defaults: dict[Any, bool],
+        state: set[Any],
+        rewound: set[int],
+        has_just_ended: bool,
+    ) -> None:
         assert self._snapshot is not None
         seen = {reach.place(slot): slot for slot in self._snapshot.slots()}
         whole = {id(x) for x in self._snapshot.objects}
         for place, (holder, key, _) in assigned.items():
             if place not in seen and id(holder) in whole:
                 seen[place] = holder, key, reach.UNSET
+        edited = []
         for place, slot in seen.items():
             if place in state:
                 continue
-            if type(slot[0]) is contents.Glimpse:
-                if place in assigned:
-                    self._warn(
-                        "can read a large array that the compiled function edits in place after "
-                        "the call, and sees the last values. Make a new array for each call."
-                    )
+            if issubclass(type(slot[0]), contents.Glimpse):
+                if place in assigned and place[0] not in rewound:
+                    edited.append(slot[0])
             elif place in self._stored or (place in assigned and not defaults.get(place)):
                 self._fixed.append(slot)
                 if place in defaults and place not in self._stored:
                     self._doubts[place] = slot
             elif reach.is_option(slot[2]):
                 self._seen[place] = slot
+        if edited:
+            self._report(edited, has_just_ended)
         local = (s[0] for s in (*self._seen.values(), *self._doubts.values()) if _is_local(s))
         self.holders = list({id(x): x for x in map(contents.subject_of, local)}.values())
-        self._snapshot, self._assigned = None, []
+        self._snapshot, self._assigned, self._rewound = None, [], set()
+
+    def _report(self, edited: list[contents.Glimpse], is_certain: bool) -> None:
+        """If the trace ended unannounced, the edit may have come after it."""
+        assert self._snapshot is not None
+        names = ", ".join(frames.name_in(self._snapshot, x.subject) for x in edited[:3])
+        message = (
+            f"can read a large array, a weight or an object ({names}) that the compiled function "
+            "edits in place after the call, and would see the last values. Make a new one for "
+            "each call, or pass the values as arguments."
+        )
+        # A NumPy array may be a log that the body never reads.
+        if is_certain and not all(contents.is_numpys(x.subject) for x in edited):
+            self._refusal = f"{self._name} {message}"
+        else:
+            self._warn(message)
 
     def _restart(self, path: str, argument: object, state: set[Any]) -> None:
         """Has each step find an argument that the traced program makes as it was made."""
@@ -216,7 +263,7 @@ class Moment:
         for holder, key, _ in changed:
             place, left = reach.place((holder, key, None)), reach.get(holder, key)
             if place in self._seen:
-                self._overridden[place] = self._seen[place], left
+                self._overridden[place], self.lull = (self._seen[place], left), None
             if place in self._doubts:
                 self._doubts[place] = holder, key, left
 
@@ -249,9 +296,10 @@ def _settle(calls: list[weakref.ref[Moment]], mark: Snapshot | None) -> None:
             for path, address in moment._arguments:
                 if address in made:
                     moment._restart(path, made.pop(address), state)
+        rewound = set().union(*(m._rewound for m in moments))
         for moment in moments:
             moment._turn = turn
-            moment._fix(assigned, defaults, state)
+            moment._fix(assigned, defaults, state, rewound, mark is not None)
             _settled[id(moment)] = moment
 
 

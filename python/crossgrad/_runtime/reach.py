@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import configparser
 import contextlib
 import dis
 import functools
@@ -16,6 +17,7 @@ import inspect
 import itertools
 import math
 import operator
+import os
 import sys
 import threading
 import types
@@ -23,8 +25,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._core import Body, Snapshot
-from . import contents, registry
+from .._core import Body, Framework, Snapshot, framework_of
+from . import contents, edits, registry
 from .spelling import (
     PACKAGE,
     global_names,
@@ -51,6 +53,9 @@ _type: Callable[[object], Any] = type
 QUICK, WIDE, FULL = 1 << 12, 1 << 15, 1 << 20
 """How many values a walk looks at: on every call, now and then, and where the body is traced."""
 
+ENVIRONMENT: dict[Any, Any] = vars(os.environ).get("_data", {})
+"""What `os.environ` reads."""
+
 _MANY_LEAVES = 1 << 10
 _RECORDS = (
     types.SimpleNamespace,
@@ -58,6 +63,8 @@ _RECORDS = (
     collections.UserDict,
     collections.UserList,
     collections.ChainMap,
+    configparser.RawConfigParser,
+    configparser.SectionProxy,
 )
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -174,13 +181,20 @@ class Reach:
             for found in contents.of_containers(self.snapshot.leaves, math.inf):
                 self._containers.setdefault(id(contents.subject_of(found[0])), found)
 
-    def with_contents(self, arrays: Sequence[Any]) -> Snapshot:
-        """Another snapshot, which has the memory of `arrays` as slots, or a glimpse of it."""
-        namespaces = [*self._held(self._namespaces()), *contents.of_arrays(arrays)]
-        if contents.glimpses(arrays):
-            used = set(map(id, self.in_use().leaves))
-            namespaces += contents.glimpses(x for x in arrays if id(x) in used)
-        return Snapshot(list(self._roots.values()), FULL, namespaces)
+    def with_contents(self, arrays: Sequence[Any], tracing: Framework | None) -> Snapshot:
+        """Another snapshot, which has the memory of `arrays` as slots, or a glimpse of it.
+
+        While a source is `tracing`, it has all else that the traced code could edit too.
+        """
+        roots, small = list(self._roots.values()), contents.of_arrays(arrays)
+        namespaces = [*self._held(self._namespaces()), *small]
+        wanted = set(map(id, arrays)) - {id(contents.subject_of(x)) for x, _ in small}
+        used = [x for x in self.in_use().leaves if id(x) in wanted or not framework_of(x)]
+        namespaces += contents.glimpses(used)
+        if tracing is not None:
+            namespaces += [*contents.SETTINGS, *edits.slots_of(used, tracing)]
+            roots += [ENVIRONMENT] * bool(self.users_names & {"environ", "getenv"})
+        return Snapshot(roots, FULL, namespaces)
 
     def in_use(self) -> Snapshot:
         """Another snapshot, without what only the unnamed attributes lead to."""

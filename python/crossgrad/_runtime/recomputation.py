@@ -7,13 +7,15 @@ import math
 import queue
 import random
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _core
 from .._core import Node, Op, Samples
 from .._protocol import Array, Mask
-from . import ordering
+from . import contents, ordering
+from .reach import Reach
+from .spelling import may_draw, names_in
 from .tickets import Ticket
 
 _ENTROPY = frozenset(("urandom", "getrandom", "secrets", "uuid4", "default_rng", "RandomState"))
@@ -21,6 +23,9 @@ _GAUGES = frozenset(("time", "timeit", "datetime", "resource", "psutil", "tracem
 """Modules that tell another time, or another use of memory, on each run."""
 _SEEDING = frozenset(("seed", "manual_seed", "PRNGKey"))
 _LARGEST_DIAGNOSTIC = 512
+
+HIDDEN_DRAWS: list[Callable[[Reach], bool]] = []
+"""Each tells whether a body may draw from generators of a framework's that no ticket holds."""
 
 
 def can_be_repeated(op: Op, results: int) -> bool:
@@ -46,6 +51,9 @@ def has_hidden_state(op: Op, ticket: Ticket) -> bool:
 def _is_stream(value: Any) -> bool:
     if issubclass(type(value), types.BuiltinMethodType | types.MethodWrapperType):
         value = value.__self__
+    if contents.is_users_cache(value):
+        # Only the run that fills it would draw.
+        return not value.cache_info().currsize and may_draw(names_in(value.__wrapped__.__code__))
     if issubclass(cls := type(value), io.IOBase):
         return getattr(value, "mode", None) in ("r", "rb")
     kinds = queue.Queue, queue.SimpleQueue, random.SystemRandom
@@ -76,7 +84,8 @@ def run(
         return *_repeat(op, arrays, active, collect, first), first
     if first is None:
         ticket = op.ticket()
-        if not has_hidden_state(op, ticket):
+        found: Any = ticket.reach
+        if not has_hidden_state(op, ticket) and not any(ask(found) for ask in HIDDEN_DRAWS):
             outputs, node = op.run(arrays, active, collect)
             ticket.settle()
             ticket.note_end()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array as typed
 import functools
-import gc
 import random
 import threading
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from .. import _core
 from .._core import Snapshot
 from .._protocol import Target
 from . import reach, registry
+from .contents import CACHED, table_of
 
 RandomState: TypeAlias = dict[str, Any]
 Restore: TypeAlias = Callable[[], object]
@@ -21,7 +21,6 @@ Restore: TypeAlias = Callable[[], object]
 
 LARGE, HUGE = 1 << 20, 1 << 26
 """The bytes of a NumPy array that a second run does not copy, and that a trial does not."""
-CACHED = type(functools.cache(bool))
 
 
 def random_state() -> RandomState:
@@ -74,9 +73,7 @@ def restorer(read: Callable[[], Any], write: Callable[[Any], object]) -> Restore
 
 def _cache_restorer(cached: Any) -> Restore:
     """Forgets new entries alone, since an old one may be a model that has been trained."""
-    tables = (x for x in reversed(gc.get_referents(cached)) if type(x) is dict)
-    entries = next((x for x in tables if x is not vars(cached)), {})
-    old = set(entries)
+    old = set(entries := table_of(cached))
 
     def restore() -> None:
         for key in entries.keys() - old:

@@ -7,11 +7,11 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from .. import _core
-from .._core import Body, Tree
+from .._core import Body, Snapshot, Tree
 from .._protocol import Adapter, Array, Derivatives, Linearization, Mask, Target
 from .hindsight import Hindsight
 
@@ -33,9 +33,22 @@ class RuleTarget(Target):
     def linearize(
         self, body: Body, inputs: list[Array], active: Mask, collect: bool
     ) -> tuple[list[Array], Linearization]:
-        outputs = self.call(body, inputs)
+        seen: list[Snapshot] = []
+        outputs = self.call(self._looking(body, seen) if body.levels else body, inputs)
         kept = [self._snapshot(body, outputs, i) for i in range(len(outputs))]
-        return outputs, _RuleRun(self, body, inputs, kept)
+        seen = seen or [self.hindsight.look(body.roots)]
+        return outputs, _RuleRun(self, body, inputs, kept, seen)
+
+    def _looking(self, body: Body, seen: list[Snapshot]) -> Body:
+        """A batched body that notes what each row leaves for its rule."""
+
+        def row(*args: Any, **kwargs: Any) -> Any:
+            result = body.function(*args, **kwargs)
+            is_same = seen and not seen[-1].changes()
+            seen.append(seen[-1] if is_same else self.hindsight.look(body.roots))
+            return result
+
+        return body.with_function(row)
 
     def _snapshot(self, body: Body, outputs: list[Array], i: int) -> Array:
         """An output for the rules, copied if the body may overwrite it in a later call."""
@@ -49,7 +62,12 @@ class RuleTarget(Target):
 
 class _RuleRun(Linearization):
     def __init__(
-        self, target: RuleTarget, body: Body, inputs: list[Array], outputs: list[Array]
+        self,
+        target: RuleTarget,
+        body: Body,
+        inputs: list[Array],
+        outputs: list[Array],
+        seen: list[Snapshot],
     ) -> None:
         self.target = target
         self.arrays = target.adapter.arrays
@@ -57,7 +75,8 @@ class _RuleRun(Linearization):
         self.inputs = inputs
         self.outputs = outputs
         self.differentiable = [True] * len(outputs)
-        self.seen = target.hindsight.look(body.roots)
+        self.seen = seen[:1] if seen[0] is seen[-1] else seen
+        """For each row, or for all."""
 
     def vjp(self, cotangents: Derivatives, wrt: Mask) -> Derivatives:
         rule = functools.partial(self._row_vjp, self._rule("vjp"), wrt)
@@ -70,9 +89,21 @@ class _RuleRun(Linearization):
     def _apply(
         self, rule: Callable[..., Derivatives], reverse: bool, seeds: Derivatives
     ) -> Derivatives:
-        groups = self.inputs, self.outputs, seeds
-        apply = functools.partial(self._over_rows, rule, reverse, self.body.levels, *groups)
-        return self.target.hindsight.run(self.seen, self.body, apply)
+        groups, run = (self.inputs, self.outputs, seeds), self.target.hindsight.run
+        if len(self.seen) == 1:
+            apply = functools.partial(self._over_rows, rule, reverse, self.body.levels, *groups)
+            return run(self.seen[0], self.body, apply)
+        seen: Iterator[Snapshot] = reversed(self.seen) if reverse else iter(self.seen)
+
+        def with_hindsight(*row: Derivatives) -> Derivatives:
+            return run(next(seen), self.body, lambda: self._kept(rule(*row)))
+
+        return self._over_rows(with_hindsight, reverse, self.body.levels, *groups)
+
+    def _kept(self, row: Derivatives) -> Derivatives:
+        """A rule may return the same buffer for every row."""
+        keep = self.target.clone if self.body.framework.mutable else self.target.keep_output
+        return [x if x is None else keep(x) for x in row]
 
     def calculus(self) -> None:
         raise NotImplementedError(
@@ -111,11 +142,11 @@ class _RuleRun(Linearization):
             )
             return list(zip(*columns, strict=True))
 
-        rows = zip(*map(rows_of, groups, masks), strict=True)
-        # A rule may return the same buffer for every row.
-        keep = self.target.clone if self.body.framework.mutable else self.target.keep_output
-        results = (self._over_rows(rule, reverse, levels[1:], *row) for row in rows)
-        columns = zip(*([x if x is None else keep(x) for x in row] for row in results), strict=True)
+        # As after a loop, so that a rule may pop what its body has pushed.
+        order = -1 if reverse and len(self.seen) > 1 else 1
+        rows = list(zip(*map(rows_of, groups, masks), strict=True))[::order]
+        results = [self._kept(self._over_rows(rule, reverse, levels[1:], *row)) for row in rows]
+        columns = zip(*results[::order], strict=True)
         joined: list[Array | None] = []
         for column, mapped in zip(columns, levels[0] if reverse else all_mapped, strict=True):
             join = (

@@ -11,9 +11,10 @@ from .. import _core
 from .._core import Body, Snapshot
 from .._protocol import Array, FlatFunction
 from . import footprint, reach, registry, setting_up
+from .contents import CACHED
+from .queues import QueueJournal, is_plain_queue
 from .reach import Reach, Slot
 from .restorers import (
-    CACHED,
     HUGE,
     LARGE,
     RandomState,
@@ -50,6 +51,7 @@ class Sandbox:
     Attributes:
         undone: The slots that the block changed, as they were before.
         restored: The arrays and generators that it changed.
+        spent: The queues that it used, and that could not be put back.
         has_stashed: Whether it put arrays into those slots.
         has_locked: Whether it made an array read-only, and so could fail for that alone.
         notes: What else the frameworks saw it do.
@@ -70,9 +72,27 @@ class Sandbox:
         self._saves_arrays, self._journals = known is None, known is None or may_write
         self.undone: list[Slot] = []
         self.restored: list[Any] = []
+        self.spent: list[Any] = []
         self.has_stashed = self.has_locked = False
 
     def __enter__(self) -> Sandbox:
+        with contextlib.ExitStack() as stack:
+            self.notes = stack.enter_context(footprint.taking_notes())
+            self._save()
+            for journal in self._queues:
+                stack.enter_context(journal.watching())
+            stack.push(self._undo)
+            if isinstance(self._ticket, Ticket):
+                stack.enter_context(self._ticket.rewound())
+            else:
+                set_random_state(self._ticket or {})
+            self._start = random_state() if self._ticket else self._outside
+            for framework in registry.loaded() if self._journals else ():
+                stack.enter_context(framework.adapter.target.journal(self._commit))
+            self._stack = stack.pop_all()
+        return self
+
+    def _save(self) -> None:
         self._outside = random_state()
         leaves = [x for x in self.reach.snapshot.leaves if self._saves_arrays or not is_array(x)]
         self._saved = saved(x for x in leaves if not is_large(x, LARGE))
@@ -85,18 +105,7 @@ class Sandbox:
                 self._saved += [(array, _locked(array))] if is_locked else saved([array])
         dicts = (x for x in self.reach.snapshot.objects if issubclass(type(x), dict))
         self._orders = [(x, _keys(x)) for x in dicts if dict.__len__(x) > 1]
-        with contextlib.ExitStack() as stack:
-            stack.push(self._undo)
-            if isinstance(self._ticket, Ticket):
-                stack.enter_context(self._ticket.rewound())
-            else:
-                set_random_state(self._ticket or {})
-            self._start = random_state() if self._ticket else self._outside
-            self.notes = stack.enter_context(footprint.taking_notes())
-            for framework in registry.loaded() if self._journals else ():
-                stack.enter_context(framework.adapter.target.journal(self._commit))
-            self._stack = stack.pop_all()
-        return self
+        self._queues = [QueueJournal(x) for x in leaves if is_plain_queue(x)]
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
@@ -110,6 +119,9 @@ class Sandbox:
         caches = [entry for entry in self._saved if type(entry[0]) is CACHED]
         try:
             self.restored = [x for x, restore in self._saved if type(x) is not CACHED and restore()]
+            used = [(journal.queue, journal.undo()) for journal in self._queues]
+            self.restored += [waiting for waiting, outcome in used if outcome is not False]
+            self.spent = [waiting for waiting, outcome in used if outcome is None]
         finally:
             self._saved = []
             changes = self.reach.snapshot.changes()

@@ -10,6 +10,7 @@ import ast
 import functools
 import inspect
 import io
+import re
 import sys
 import textwrap
 import types
@@ -19,19 +20,22 @@ from typing import Any
 
 from .._core import Snapshot
 from . import reach, restorers
+from .contents import CACHED
 from .reach import Reach, Slot
 from .spelling import is_users, may_draw, names_in
 
 _EXITS = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue)
 _TESTS = (ast.Compare, ast.UnaryOp, ast.BoolOp, ast.If, ast.IfExp, ast.While)
 _LOOKUPS = ("hasattr", "getattr", "get")
+_EDITS = re.compile("append|extend|add$|insert|pop|remove|discard|clear|update|setdefault")
 _DESCRIPTIONS = ("shape", "dtype", "ndim", "device")
 
 
 def without_finished(changed: list[Slot], found: Reach, has_drawn: bool = False) -> list[Slot]:
     """The slots to undo after a run that has changed no array.
 
-    A set-up stays if all that it left in reach are flags, text and handles such as files.
+    A set-up stays only as a whole. Each change must either be spelt in its block and leave a flag,
+    text or a handle such as a file, or be spelt in code that the block cannot run.
     """
     if not any(type(old) is bool or old is None or old is reach.UNSET for _, _, old in changed):
         return changed
@@ -54,19 +58,39 @@ def without_finished(changed: list[Slot], found: Reach, has_drawn: bool = False)
         # Elsewhere, the flag could tell the first run from the others.
         if not values or _count_tests(codes, flag, type(values[0]) is bool) != 1:
             continue
-        names, spelt = _with_callees(block_names, codes), set(_spelt(map(_parsed, codes)))
+        names = _with_callees(block_names, codes)
         if has_drawn and (may_draw(names) or any("seed" in name.lower() for name in names)):
             continue
-        holders = {id(slot[2]) for slot in found.snapshot.slots() if name_of(slot) in names}
+        slots, trees = found.snapshot.slots(), list(map(_parsed, codes))
+        named = [slot[2] for slot in slots if name_of(slot) in names]
+        callees = Reach(x for x in named if type(x) is not dict)
+        if any(type(x) is CACHED and not is_finished(x) for x in callees.snapshot.leaves):
+            continue
+        # A holder that the block names may have been filled under keys that no code spells.
+        holders, spelt = set(map(id, named)), set(_spelt(trees))
+        apart = set(_written(trees)).difference(
+            names, callees.users_names, *map(_texts, callees.codes)
+        )
+        filled = {id(slot[2]) for slot in slots if name_of(slot) in apart}
         own: list[Slot] = []
         rest: list[Slot] = []
         for slot in changed:
-            # A holder that the block names may have been filled under keys that no code spells.
-            is_own = name_of(slot) in names or (id(slot[0]) in holders and slot[1] not in spelt)
-            (own if is_own else rest).append(slot)
-        if all(_is_handle(reach.get(holder, key)) for holder, key, _ in own):
+            (rest if name_of(slot) in apart or id(slot[0]) in filled else own).append(slot)
+        if all(
+            (name_of(slot) in names or (id(slot[0]) in holders and slot[1] not in spelt))
+            and _is_handle(reach.get(*slot[:2]))
+            for slot in own
+        ):
             changed = rest
     return changed
+
+
+def spelt_behind(flag: str, codes: list[types.CodeType]) -> frozenset[str]:
+    """The names in each block that this flag guards, and in the code that the block calls."""
+    guarded = (pair for code in codes for pair in _guarded(_parsed(code)))
+    blocks = [block for test, block in guarded if flag in {*_spelt([test]), *_texts_in(test)}]
+    behind = (_with_callees(_names_of(block), codes) for block in blocks)
+    return frozenset().union(*(names for names in behind if flag in names))
 
 
 def is_finished(cached: Any) -> bool:
@@ -110,6 +134,15 @@ def _spelt(nodes: Iterable[ast.AST], context: type = ast.expr_context) -> Iterat
             yield name
 
 
+def _written(trees: list[ast.AST]) -> Iterator[str]:
+    """What this code assigns, and the containers that it fills or empties."""
+    yield from _spelt(trees, ast.Store)
+    for node in (inner for tree in trees for inner in ast.walk(tree)):
+        is_item = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if is_item or (isinstance(node, ast.Attribute) and _EDITS.match(node.attr)):
+            yield _name(node.value) or ""  # type: ignore[attr-defined]
+
+
 def _name(node: ast.AST) -> str | None:
     key = getattr(getattr(node, "slice", None), "value", None)
     return name if type(name := getattr(node, "id", getattr(node, "attr", key))) is str else None
@@ -119,6 +152,11 @@ def _texts_in(node: ast.AST) -> set[str]:
     """The names in tests such as `"log" not in state` and `hasattr(self, "log")`."""
     constants = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant))
     return {value for value in constants if isinstance(value, str)}
+
+
+def _names_of(block: list[ast.stmt]) -> frozenset[str]:
+    """Text counts too, as in `setattr(self, "gain", 2)`."""
+    return frozenset(_spelt(block)).union(*map(_texts_in, block))
 
 
 def _count_tests(codes: list[types.CodeType], flag: str, is_bool: bool) -> int:
@@ -161,7 +199,7 @@ def _blocks_in(code: types.CodeType) -> list[tuple[str, frozenset[str]]]:
         )
         if not is_shared and not any(isinstance(node, _EXITS) for node in nodes):
             flags = stored & {*_spelt([test]), *_texts_in(test)}
-            blocks += [(flag, frozenset(_spelt(block))) for flag in flags]
+            blocks += [(flag, _names_of(block)) for flag in flags]
     return blocks
 
 

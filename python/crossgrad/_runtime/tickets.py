@@ -15,7 +15,7 @@ from .reach import Reach, Slot
 from .restorers import LARGE, RandomState, is_array, is_large
 
 _SMALL = 1 << 14
-"""The bytes of an array on the host whose contents a checkpoint keeps."""
+"""The bytes of an array whose contents a checkpoint keeps."""
 
 
 class Ticket:
@@ -154,11 +154,17 @@ class _Watched:
         self._is_mutable: bool = owner.mutable
         self._target: Target = owner.adapter.target
         self._version, self.nbytes, self._contents = self._target.version(array), 0, None
+        self._clone: Array | None = None
         # Sparse and unbuilt arrays have no size or no layout.
         with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
             self.nbytes = array.nbytes
-            if self._is_mutable and self.nbytes <= _SMALL and _is_dense_on_host(array):
+            if not (self._is_mutable and self.nbytes <= _SMALL and _is_dense(array)):
+                return
+            if _is_on_host(array):
                 self._contents = _core.read_bytes(array)
+            elif self._version is not None and not self._target.is_trainable(array):
+                # Only the version tells of an edit there, since reading would make the host wait.
+                self._clone = self._target.clone(array)
 
     def has_changed(self) -> bool:
         if self._target.version(self.array) != self._version:
@@ -175,8 +181,10 @@ class _Watched:
 
     def as_it_was(self) -> Array | None:
         """A copy with the old contents, if they are known and have changed."""
-        if self._contents is None or not self.has_changed():
+        if (self._contents is None and self._clone is None) or not self.has_changed():
             return None
+        if self._contents is None:
+            return self._target.clone(self._clone)
         copy = self._target.clone(self.array)
         if copy.nbytes != self.nbytes:
             return None
@@ -184,9 +192,12 @@ class _Watched:
         return copy if _core.read_bytes(copy) == self._contents else None
 
 
-def _is_dense_on_host(array: Array) -> bool:
-    is_dense = array.flags.c_contiguous if hasattr(array, "flags") else array.is_contiguous()
-    return bool(is_dense) and str(getattr(array, "device", "cpu")) == "cpu"
+def _is_dense(array: Array) -> bool:
+    return bool(array.flags.c_contiguous if hasattr(array, "flags") else array.is_contiguous())
+
+
+def _is_on_host(array: Array) -> bool:
+    return str(getattr(array, "device", "cpu")) == "cpu"
 
 
 _latest: RandomState = {}

@@ -12,6 +12,7 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::outbound::Outbound;
 use crate::call::function::Function;
+use crate::call::lull;
 use crate::call::route::Outcome;
 use crate::call::second_runs::{Footprint, Sandbox, Ticket};
 use crate::framework::adoption::{Caller, on_callers_stream};
@@ -193,25 +194,32 @@ impl Call {
         is_run: bool,
         block: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<T> {
-        let ask = |traced: &Traced| ask!(traced.moment.bind(py), scope(is_run));
-        match self.traced.get().map(ask).transpose()?.and_then(present) {
-            Some(values) => with(&values, || self.in_target_settings(py, block)),
-            None => self.in_target_settings(py, block),
+        let lapsed = self.lapsed_settings(py)?;
+        let run = || match &lapsed {
+            Some(saved) => with(&self.target().under(saved)?, block),
+            None => block(),
+        };
+        let values = match self.traced.get().map(|traced| traced.moment.bind(py)) {
+            Some(moment) if !lull::lasts(moment, is_run, lapsed.is_none())? => {
+                present(ask!(moment, scope(is_run))?)
+            }
+            _ => None,
+        };
+        match values {
+            Some(values) => with(&values, run),
+            None => run(),
         }
     }
 
-    fn in_target_settings<T>(
-        &self,
-        py: Python<'_>,
-        block: impl FnOnce() -> PyResult<T>,
-    ) -> PyResult<T> {
+    /// The target's settings that the call saw, unless the thread has them now.
+    fn lapsed_settings<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
         let Some(saved) = self.settings(py).map(|saved| saved.into_bound(py)) else {
-            return block();
+            return Ok(None);
         };
-        match self.target().settings(py)? {
-            Some(now) if now.is(&saved) || !now.ne(&saved)? => block(),
-            _ => with(&self.target().under(&saved)?, block),
-        }
+        Ok(match self.target().settings(py)? {
+            Some(now) if now.is(&saved) || !now.ne(&saved)? => None,
+            _ => Some(saved),
+        })
     }
 
     /// Runs a derivative pass's `block` under the call's settings, ordered against `caller`.

@@ -11,6 +11,7 @@ pub mod infer;
 pub mod invocation;
 pub mod kept;
 pub mod lessons;
+pub mod lull;
 pub mod node;
 pub mod route;
 pub mod scope;

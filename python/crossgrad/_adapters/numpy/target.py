@@ -30,8 +30,12 @@ class NumpyTarget(Target):
     def save_state(self, value: Any) -> Callable[[], object] | None:
         if isinstance(value, np.random.RandomState):
             return _generator_saver(lambda: value.get_state(legacy=False), value.set_state)
+        if isinstance(value, np.random.SeedSequence):
+            return _spawn_saver(value)
         if isinstance(bits := getattr(value, "bit_generator", value), np.random.BitGenerator):
-            return _generator_saver(lambda: bits.state, functools.partial(setattr, bits, "state"))
+            drawn = _generator_saver(lambda: bits.state, functools.partial(setattr, bits, "state"))
+            spawned = _spawn_saver(bits.seed_seq)
+            return lambda: any([drawn(), spawned()])
         is_writable = isinstance(value, np.ndarray) and value.flags.writeable
         return _array_saver(np.asarray(value)) if is_writable and value.dtype != object else None
 
@@ -63,6 +67,14 @@ class NumpyTarget(Target):
 
 def _generator_saver(read: Callable[[], Any], write: Callable[[Any], None]) -> Callable[[], object]:
     return restorer(lambda: pickle.dumps(read()), lambda state: write(pickle.loads(state)))
+
+
+def _spawn_saver(seeds: Any) -> Callable[[], object]:
+    def write(count: int) -> None:
+        # The count is read-only.
+        np.random.SeedSequence.__init__(seeds, **seeds.state | {"n_children_spawned": count})
+
+    return restorer(lambda: getattr(seeds, "n_children_spawned", 0), write)
 
 
 def _array_saver(array: Array) -> Callable[[], object]:

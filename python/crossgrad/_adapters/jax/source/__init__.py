@@ -46,8 +46,7 @@ class JaxSource(Source):
             return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
         return None if isinstance(array, jax.core.Tracer) or len(array.devices()) > 1 else array
 
-    def callback(self) -> contextlib.AbstractContextManager[object] | None:
-        return threads.scope()
+    callback = staticmethod(threads.scope)
 
 
 @call_p.def_impl

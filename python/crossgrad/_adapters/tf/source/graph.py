@@ -16,7 +16,7 @@ from ...._core import KEY, Site
 from ...._protocol import Array, Mask
 from ...._runtime import recomputation
 from .. import private
-from . import callback, checkpointing, effects, fused, gradients, saving, xla
+from . import callback, checkpointing, effects, fused, gradients, saving, variables, xla
 from .derivatives import Applied, Residuals
 from .recording import keep_with, unrecorded, watched
 from .results import Result, infer_results
@@ -147,7 +147,8 @@ def call(op: Op, inputs: list[Array]) -> list[Array]:
                 records.append(_FUSED)
             return outputs
         record = None
-    results = infer_results(op, inputs)
+    with variables.noting_uses(op, compiled):
+        results = infer_results(op, inputs)
     if isinstance(record, KeyedResiduals) and record.call is not None:
         # The first run could not be repeated, and has kept its residuals.
         record.call.track(tracked := watched(inputs))
@@ -164,7 +165,9 @@ def call(op: Op, inputs: list[Array]) -> list[Array]:
         first = Emitted(op, None, 0, compiled, records=repeats, chained=chained)
         if turns:
             first.site = cast(Site, checkpointing.Replaying(first.site, op))
-        outputs, key = first.emit_call(inputs, results, turns=turns)
+        with variables.in_program_order(op, compiled) as emitted:
+            outputs, key = first.emit_call(inputs, results, turns=turns)
+            emitted.append(key)
         record = (op, key) if repeats else KeyedResiduals(key, outputs, first)
     for records in recording:
         records.append(record)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...._runtime import frames, late
 from .. import private
+from . import variables
 
 
 def listen() -> None:
@@ -24,9 +25,11 @@ def listen() -> None:
     def announced(*args: Any, **kwargs: Any) -> Any:
         late.trace_begins()
         try:
-            return trace(*args, **kwargs)
+            graph = trace(*args, **kwargs)
         finally:
             late.trace_ends()
+        variables.refuse_deadlock(graph)
+        return graph
 
     setattr(sys.modules[trace.__module__], trace.__name__, announced)
 

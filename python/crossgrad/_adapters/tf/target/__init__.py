@@ -70,6 +70,8 @@ class TensorFlowTarget(Target):
     def outlives_trace(self, array: Array) -> bool:
         return hasattr(array, "assign")
 
+    save_state = staticmethod(journal.saver)
+
     def random_state(self) -> object:
         return journal.random_state()
 

@@ -6,18 +6,54 @@ import contextlib
 import gc
 import inspect
 import itertools
+import pickle
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from ...._protocol import Array
-from ...._runtime import footprint
+from ...._runtime import footprint, recomputation
+from ...._runtime.reach import Reach
+from ...._runtime.restorers import restorer
 from .. import private
 from ..interception import Interceptor, intercepting
 from .tracing import is_draw, note_draw
 
 _READS = ("ReadVariableOp", "VarIsInitializedOp", b"ReadVariableOp", b"VarIsInitializedOp")
+_TABLES = tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable
+_DRAWS = re.compile("random|dropout")
+
+
+def _may_draw(found: Reach) -> bool:
+    """From a kernel, which counts its own draws, or from a Keras layer's seed variable."""
+    objects = found.snapshot.objects
+    if "training" in found.names and any(type(x).__name__ == "SeedGenerator" for x in objects):
+        return True
+    return any(x is tf for x in objects) and any(map(_DRAWS.search, found.names))
+
+
+recomputation.HIDDEN_DRAWS.append(_may_draw)
+
+
+def saver(value: Any) -> Callable[[], object] | None:
+    """Undoes writes to a hash table. A ticket does without, since it is made on every step."""
+    if not issubclass(type(value), _TABLES) or not footprint.is_taking_notes():
+        return None
+
+    def read() -> bytes:
+        # A dense table exports its own memory, not a copy.
+        with tf.init_scope():
+            return pickle.dumps([part.numpy() for part in value.export()])
+
+    def write(entries: bytes) -> None:
+        footprint.note_write(id(handle := value.resource_handle))
+        with tf.init_scope():
+            keys, values = map(tf.constant, pickle.loads(entries))
+            tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
+
+    return restorer(read, write)
 
 
 def random_state() -> tuple[object, tuple[int, ...] | None]:

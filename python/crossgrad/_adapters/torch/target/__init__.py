@@ -112,7 +112,10 @@ class TorchTarget(Target):
 
     def holds_state(self, cls: type) -> bool:
         distributions = torch.distributions.Distribution, torch.distributions.Transform
-        return issubclass(cls, (torch.nn.Module, torch.optim.Optimizer, *distributions))
+        return issubclass(
+            cls,
+            (torch.nn.Module, torch.optim.Optimizer, *distributions, torch.quasirandom.SobolEngine),
+        )
 
     def save_state(self, value: Any) -> Callable[[], object] | None:
         if isinstance(value, torch.Generator):

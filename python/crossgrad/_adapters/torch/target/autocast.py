@@ -31,6 +31,7 @@ class Gauge:
 
     def __init__(self) -> None:
         self._published: dict[int, Blocks] = {}
+        self.busy: set[int] = set()
         self._is_patched = False
 
     def read(self, thread: int | None = None) -> Blocks:
@@ -41,11 +42,12 @@ class Gauge:
             None if (now := settings()) == OFF else now, torch.autocast_decrement_nesting()
         )
 
-    def is_idle(self) -> bool:
-        return settings() is OFF
+    def _update(self) -> None:
+        blocks = self._published[thread := threading.get_ident()] = self.read()
+        (self.busy.discard if blocks.settings is None else self.busy.add)(thread)
 
     def publish(self) -> None:
-        self._published[threading.get_ident()] = self.read()
+        self._update()
         if self._is_patched:
             return
         self._is_patched, original = True, torch.set_autocast_cache_enabled
@@ -55,7 +57,7 @@ class Gauge:
             original(enabled)
             is_traced = torch.compiler.is_dynamo_compiling()
             if not is_traced and threading.get_ident() in self._published:
-                self._published[threading.get_ident()] = self.read()
+                self._update()
 
         torch.set_autocast_cache_enabled = private.hidden_from_dynamo(announced)
 

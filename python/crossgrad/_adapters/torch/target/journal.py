@@ -11,11 +11,14 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ...._runtime import footprint
+from ...._runtime.contents import note_setting
 from ...._runtime.restorers import attributes_restorer
 from .. import private
 
 _SMALL = 1 << 12
 _Mode: Any = private.dispatch_mode or object
+
+note_setting(torch.get_default_dtype, torch.set_default_dtype)
 
 
 class _Journal(_Mode):
