@@ -76,7 +76,8 @@ class TorchForm(Functional):
                     "steps, or call the model once before wrap_module if it initialises itself."
                 )
 
-        out, buffers = self.substitution.call(weights | buffers, flags, args, kwargs, check)
+        flags = self.substitution.as_switched(flags, training)
+        out, buffers = self.substitution.call(weights | buffers, flags, args, kwargs, check, is_new)
         if is_new and not footprint.is_taking_notes():
             self.checked.add(mode)
         return out, {name: buffer.detach() for name, buffer in buffers.items()}

@@ -119,7 +119,7 @@ class Watch:
                 if (
                     value is not old
                     and key not in _OWN_ATTRIBUTES
-                    and (after is own or _is_data(value))
+                    and (after is own or is_data(value))
                 ):
                     found.setdefault(n, []).append((own, key, value))
                     if after is own:
@@ -184,9 +184,10 @@ def _is_float(tensor: Any) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
-def _is_data(value: object) -> bool:
+def is_data(value: object) -> bool:
     """Other values may refer to the replica, which the original must not keep."""
     if type(value) in (tuple, list, dict, torch.Size):
         items: Any = value.values() if isinstance(value, dict) else value
-        return all(map(_is_data, items))
-    return isinstance(value, (*_ATOMS, torch.Tensor, torch.dtype, torch.device))
+        return all(map(is_data, items))
+    handle = torch.utils.hooks.RemovableHandle
+    return isinstance(value, (*_ATOMS, torch.Tensor, torch.dtype, torch.device, handle))

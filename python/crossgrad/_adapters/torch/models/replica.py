@@ -20,6 +20,7 @@ from ...._core import Tree
 from ...._protocol import Weights
 from ...._runtime.reach import Slot
 from ..target.run import graph_nodes
+from .first_run import FirstRun
 from .notes import Notes, Origins
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -27,6 +28,9 @@ _SEARCH_DEPTH = 6
 
 
 class Substitution:
+    _switch = b"", b""
+    """The modes before and after the latest call that changed the original's."""
+
     def __init__(self, module: Any, weights: Weights) -> None:
         self.name = type(module).__name__
         self.parts = list(module.modules())
@@ -53,18 +57,30 @@ class Substitution:
     def flags(self, training: bool | None) -> bytes:
         """Each part's mode. A model that is in the wanted mode keeps its parts' exceptions."""
         with self.lock:
-            own = bytes(part.training for part in self.parts)
+            own = _modes(self.parts)
             if training is None or training == own[0]:
                 return own
             parts = self.parts if self.in_place else self._replicas()
             try:
                 parts[0].train(training)
-                return bytes(part.training for part in parts)
+                return _modes(parts)
             finally:
                 _set_modes(parts, own)
 
+    def as_switched(self, flags: bytes, training: bool | None) -> bytes:
+        """A compiled step has the modes of its trace, which its own first run may have changed."""
+        before, after = self._switch
+        is_wanted = flags == before and training in (None, after[0])
+        return after if is_wanted and self.flags(None) == after else flags
+
     def call(
-        self, weights: Weights, flags: bytes, args: Any, kwargs: Any, check: Callable[[], None]
+        self,
+        weights: Weights,
+        flags: bytes,
+        args: Any,
+        kwargs: Any,
+        check: Callable[[], None],
+        is_first: bool,
     ) -> tuple[Any, Weights]:
         """The result, and the buffers as the call left them. `check` may refuse the call."""
 
@@ -82,12 +98,22 @@ class Substitution:
 
         with self._holding(weights, flags) as parts:
             watch = self.notes.watch(parts)
+            first = FirstRun(parts) if is_first and not self.in_place else None
             out = parts[0](*args, **kwargs)
             check()
+            if first is not None:
+                first.refuse_lost_work(self.name, lambda hooks: _leads_to(hooks, parts, weights))
             self.notes.keep(watch, trace)
             if not self.is_verified:
                 self._verify(out)
-            return out, self._buffers(parts, weights)
+            buffers, left = self._buffers(parts, weights), _modes(parts)
+        if left != flags:
+            with self.lock:
+                # A call that was asked for another mode than the original's does not speak for it.
+                if _modes(self.parts) == flags:
+                    _set_modes(self.parts, left)
+                    self._switch = flags, left
+        return out, buffers
 
     @contextlib.contextmanager
     def _holding(self, weights: Weights, flags: bytes) -> Iterator[Sequence[Any]]:
@@ -153,6 +179,10 @@ class Substitution:
         self.is_verified = bool(outputs)
 
 
+def _modes(parts: Sequence[Any]) -> bytes:
+    return bytes([part.training for part in parts])
+
+
 def _set_modes(parts: Sequence[Any], flags: bytes) -> None:
     for part, flag in zip(parts, flags):
         if part.training != flag:
@@ -163,9 +193,13 @@ def _refers_to_itself(parts: Sequence[Any], weights: Weights) -> bool:
     """Whether an attribute, hook or closure leads to a part or a weight outside the tables."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
         return True
+    values = [value for part in parts for key, value in vars(part).items() if key not in _TABLES]
+    return _leads_to(values, parts, weights)
+
+
+def _leads_to(level: list[object], parts: Sequence[Any], weights: Weights) -> bool:
     own = {*map(id, parts), *map(id, weights.values())}
     seen: set[int] = set()
-    level = [value for part in parts for key, value in vars(part).items() if key not in _TABLES]
     for _ in range(_SEARCH_DEPTH):
         if any(id(value) in own for value in level):
             return True
