@@ -85,6 +85,8 @@ test-operators: $(call needs,libraries,extension)
 	PYTHONPATH=tests $(PYTHON) tests/fusion/primitive_samples.py
 	$(PYTEST) tests/fusion tests/adapters/torch/test_torch_compile_edits.py $(ARGS)
 	$(PYTEST) tests/conformance -m fused
+	$(MAKE) test-python $(OLDEST) GROUP=force-field CROSSGRAD=link \
+		ARGS=tests/fusion/test_fused_force_field.py
 
 test-valgrind:
 	scripts/valgrind $(ARGS)
@@ -133,7 +135,7 @@ link: | $(VENV)/pyvenv.cfg
 constraints: $(VENV)/.installed-build
 	$(COMPILE) --universal --group full --group gpu --group libraries --group profile \
 		--output-file constraints.txt
-	$(COMPILE) --group oldest --output-file constraints-oldest.txt
+	$(COMPILE) --group force-field --output-file constraints-oldest.txt
 
 COMPILE = $(BIN)/uv pip compile --quiet --system-certs --python-version 3.11 --no-annotate \
 	--custom-compile-command "make constraints" $(ARGS)

@@ -57,6 +57,7 @@ nav:
       - guides/rules.md
       - guides/memory.md
       - guides/compiled.md
+      - guides/fusion.md
       - guides/state.md
       - guides/models.md
       - guides/gradcheck.md
@@ -76,6 +77,7 @@ nav:
   - Reference:
       - reference/calls.md
       - reference/derivatives.md
+      - reference/fusion.md
       - reference/observing.md
       - reference/adapters.md
       - reference/support.md

@@ -135,6 +135,18 @@ def test_each_dropout_has_its_own_mask_and_a_seed_repeats_them():
     assert_same(masks(0, training=False), [ramp(64)] * 2)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.parametrize("route", ["callback", "fused"])
+def test_a_model_with_a_scripted_part(route):
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.Tanh())))
+    net, x = cg.wrap_module(model, "jax", route=route), ramp(4, 3)
+    gradients = jax.jit(jax.grad(lambda p: (net.apply(p, net.state, x)[0] ** 2).sum()))(net.params)
+    model(torch.tensor(x)).square().sum().backward()
+    for key, weight in model.named_parameters():
+        assert_close(gradients[key], weight.grad)
+
+
 def test_a_pickled_model_is_still_fused():
     net = cg.wrap_module(nn.Linear(2, 3), "jax", route="fused")
     again = pickle.loads(pickle.dumps(net))

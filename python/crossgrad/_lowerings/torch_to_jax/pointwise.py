@@ -179,12 +179,18 @@ def _gelu_backward(out: Out, grad: Array, x: Array, approximate: str = "none") -
 @rule("polygamma")
 def _polygamma(out: Out, order: int, x: Array) -> Array:
     x = cast(x, working(out.dtype))
-    return _digamma(x) if order == 0 else special.polygamma(order, x)
+    if order == 0:
+        return _digamma(x)
+    return (-1) ** (order + 1) * float(math.factorial(order)) * _zeta(out, order + 1, x)
 
 
 @rule("special_zeta")
 def _zeta(out: Out, x: Any, q: Any) -> Array:
-    return special.zeta(*jnp.broadcast_arrays(cast(x, out.dtype), cast(q, out.dtype)))
+    x, q = jnp.broadcast_arrays(*(cast(array, working(out.dtype)) for array in (x, q)))
+    # JAX's series holds only for a positive `q`, so the terms left of zero are mirrored.
+    rest, sign = q - jnp.floor(q), jnp.where(x % 2 == 0, 1, -1)
+    mirrored = special.zeta(x, rest) + sign * (special.zeta(x, 1 - rest) - special.zeta(x, 1 - q))
+    return jnp.where((q < 0) & (rest > 0) & (x % 1 == 0) & (x > 1), mirrored, special.zeta(x, q))
 
 
 @rule("_assert_async")

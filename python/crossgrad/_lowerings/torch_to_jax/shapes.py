@@ -216,8 +216,23 @@ def _places(out: Out, size: Sequence[int], strides: Sequence[int], offset: int |
     return found if np.array_equal(own[found], wanted) else None
 
 
+def _runs(shape: Sequence[Any], strides: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Lengths and strides, with the axes merged that continue one another."""
+    runs: list[tuple[Any, Any]] = []
+    for length, stride in zip(shape, strides):
+        if runs and runs[-1][1] == length * stride:
+            runs[-1] = runs[-1][0] * length, stride
+        elif length != 1:
+            runs.append((length, stride))
+    return runs
+
+
 @rule("as_strided")
 def _as_strided(out: Out, x: Array, size: Any, strides: Any, offset: int | None = None) -> Any:
+    layout = out.step.args[0].layout
+    is_same = _runs(size, strides) == _runs(x.shape, layout.strides)
+    if is_same and offset in (None, layout.offset):
+        return x.reshape(out.shape)
     if (places := _places(out, size, strides, offset)) is None:
         return NotImplemented
     is_in_order = np.array_equal(places.ravel(), np.arange(x.size))

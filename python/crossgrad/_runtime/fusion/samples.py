@@ -34,6 +34,10 @@ def sample(spec: AnySpec, random: Any, is_tame: bool) -> Any:
     shape, dtype = spec.shape, np.dtype(spec.dtype)
     if not spec.inexact:
         bits = np.full(shape, dtype.kind == "b") if is_tame else random.integers(0, 2, shape)
+        if dtype.kind != "b" and shape:
+            # Some kernels trust offsets to start at zero and never fall.
+            bits.sort()
+            bits[..., :1] = 0
         return np.asarray(bits).astype(dtype)
     values = random.uniform(0.1, 0.9, shape) if is_tame else random.standard_normal(shape)
     if is_tame and len(shape) > 1 and shape[-1] == shape[-2]:

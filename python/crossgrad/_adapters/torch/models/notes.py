@@ -101,7 +101,7 @@ class Watch:
     def __init__(self, parts: Sequence[Any], holders: list[object]) -> None:
         self.parts = parts
         self.attributes = [vars(part).copy() for part in parts]
-        self.buffers = [part._buffers.copy() for part in parts]
+        self.buffers = [dict(part._buffers.items()) for part in parts]
         self.shared = Snapshot(holders, reach.QUICK) if holders else None
 
     def undo(self, originals: Sequence[Any], holders: list[list[object]]) -> dict[int, list[Slot]]:

@@ -160,6 +160,7 @@ def _portable_kernels() -> Iterator[None]:
         torch.backends.mkldnn.flags(enabled=False, **unchanged),
         torch.backends.nnpack.flags(enabled=False),
         torch.backends.cudnn.flags(enabled=False, **unchanged),
+        torch.jit.optimized_execution(False),
         # The dispatch mode is the tracing thread's, and so the backward pass must be too.
         torch.autograd.set_multithreading_enabled(False),
     ):
