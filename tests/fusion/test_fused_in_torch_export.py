@@ -21,6 +21,7 @@ from jax_bodies_for_torch import (
     halved,
     mixed,
     on_request,
+    placed,
     recurrent,
     scanned,
     tensor,
@@ -53,6 +54,24 @@ def library_rules(x, w):
 def test_values_and_gradients(body, strict):
     x, w = tensor(2, 3), tensor(3, 3)
     assert_as_jax(exported(fuse(body), x, w, strict=strict).module(), body, x, w)
+
+
+def kinked(x):
+    edges = [jnp.abs(x), jnp.maximum(x, 0), jnp.clip(x, 0, 6), jax.lax.clamp(0.0, x, 6.0)]
+    layers = jax.nn.relu, jax.nn.relu6, jax.nn.softplus, jax.nn.log_sigmoid, jax.nn.leaky_relu
+    return jnp.stack([*edges, *(layer(x) for layer in layers), x * x.max()])
+
+
+def test_the_slopes_at_kinks_are_jaxs():
+    x = placed([0, 6, -1, 6]).requires_grad_()
+    assert_as_jax(exported(fuse(kinked), x).module(), kinked, x)
+
+
+def test_a_rule_that_acts_only_at_zero_is_refused():
+    ramp_up = jax.custom_jvp(lambda x: jnp.where(x > 0, x, 0))
+    ramp_up.defjvps(lambda tangent, _, x: jnp.where(x >= 0, tangent, 0))
+    with pytest.raises(cg.FusionError, match="differs from the slope of the body at 0"):
+        exported(fuse(ramp_up), tensor(3))
 
 
 def test_a_loop_runs_as_long_as_the_data_says():

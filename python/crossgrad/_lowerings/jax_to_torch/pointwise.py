@@ -1,4 +1,7 @@
-"""Arithmetic, comparisons, conversions and special functions."""
+"""Arithmetic, comparisons, conversions and special functions.
+
+torch differentiates an exported program itself, so there the rules have JAX's slopes at kinks.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def _in_float32(function: Function) -> Function:
     return lambda *xs: function(*(cast(x, torch.promote_types(x.dtype, torch.float32)) for x in xs))
 
 
-_ALIKE = """exp exp2 expm1 log log2 log1p sqrt rsqrt floor ceil erf erfc nextafter abs real imag
+_ALIKE = """exp exp2 expm1 log log2 log1p sqrt rsqrt floor ceil erf erfc nextafter real imag
 sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh"""
 for _name in _ALIKE.split():
     _plain(getattr(torch, _name), _name)
@@ -149,18 +152,31 @@ def extremum(is_max: bool, x: Array, y: Array, name: str) -> Array:
 
 @pointwise("max", "min", numbers=(1,))
 def _max_or_min(out: Out, x: Array, y: Any) -> Array:
-    is_max = str(out.step.operator) == "max"
+    is_max, is_flat = str(out.step.operator) == "max", out.step.operator.custom in ("relu", "relu6")
     if is_number(y):
-        # An exported program is differentiated by torch, and `jax.nn.relu` is flat at 0.
-        if is_max and y == 0 and x.is_floating_point() and out.step.operator.has_own_slope:
+        if is_max and y == 0 and x.is_floating_point() and is_flat:
             return torch.relu(x)
         y = torch.full((), y, dtype=x.dtype, device=x.device)
-    return extremum(is_max, x, y, out.type)
+    result = extremum(is_max, x, y, out.type)
+    return torch.where(x == y, result.detach(), result) if is_flat and _has_slopes(x) else result
+
+
+def _has_slopes(x: Array) -> bool:
+    return bool(x.is_floating_point() and torch.compiler.is_exporting())
+
+
+@pointwise("abs")
+def _abs(out: Out, x: Array) -> Array:
+    # A smooth function with a custom derivative, as softplus is, needs the mean of the two slopes.
+    if out.step.operator.custom or not _has_slopes(x):
+        return x.abs()
+    return x.abs() + torch.where(x == 0, x, 0)
 
 
 @pointwise("clamp")
 def _clamp(out: Out, low: Array, x: Array, high: Array) -> Array:
-    return extremum(False, extremum(True, x, low, out.type), high, out.type)
+    y = extremum(False, extremum(True, x, low, out.type), high, out.type)
+    return torch.where((x == low) | (x == high), y.detach(), y) if _has_slopes(x) else y
 
 
 @pointwise("select_n")

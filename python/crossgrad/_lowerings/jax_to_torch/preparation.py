@@ -33,7 +33,7 @@ class Ready:
     name: str
     rule: Rule
     params: dict[str, Any]
-    has_own_slope: bool = False
+    custom: str = ""
 
     def __str__(self) -> str:
         return self.name
@@ -70,7 +70,7 @@ class _Builder:
 
     def _add(self, step: Step, operands: list[Value], outer: tuple[Step, ...]) -> list[Value]:
         name, params = str(step.operator), step.operator.params
-        line = (*outer, step)[0].line or self._line
+        line = blame.within(self._line, (*outer, step)[0].line)
         _require_types([*operands, *step.results], line)
         rule, captured = USERS_RULES.get(step.operator.primitive), []
         if rule is None:
@@ -83,7 +83,7 @@ class _Builder:
             if name in NESTING:
                 params, captured = self._with_programs(params, line)
         results = [Value(value.spec, value.layout) for value in step.results]
-        operator = Ready(name, rule, params, step.operator.has_own_slope)
+        operator = Ready(name, rule, params, step.operator.custom)
         kwargs = {"captured": captured} if captured else {}
         ready = self._simplified(Step(operator, tuple(operands), kwargs, results, line))
         if rule is RULES.get(name) and (folded := self._folded(ready)):

@@ -70,6 +70,14 @@ def line_in_files(frames: Iterable[tuple[str, int, str]]) -> str:
     return _shown((_namespace(frame[0]), *frame) for frame in inside)
 
 
+def within(outer: str, inner: str) -> str:
+    """The lines of a step in a nested program, whose stack may end before the user's code."""
+    if not outer or not inner or is_users(_namespace(inner.split('"')[1])):
+        return inner or outer
+    start = '\n  File "'
+    return outer.partition(start)[0] + start + f"\n{inner}".rpartition(start)[2]
+
+
 @functools.cache
 def _namespace(file: str) -> dict[str, Any]:
     modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))

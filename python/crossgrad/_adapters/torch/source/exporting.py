@@ -22,8 +22,11 @@ from ...._runtime.fusion import samples, sizes
 from .surroundings import device_of, outside
 
 # Whether the inputs are tame, their scale and that of the cotangents. A rule may act in a range.
-_TRIALS = (False, 1, 1), (False, 16, 1e3), (False, 1e-2, 1), (True, 1, 1e3), (True, 1, 1e-3)
+_TRIALS = [(False, 1, 1), (False, 16, 1e3), (False, 1e-2, 1), (True, 1, 1e3), (True, 1, 1e-3)]
+_TRIALS += [(False, 0, 1)]  # Most kinks are at zero.
 _CANCELLED = 1e-5
+_NUDGE, _NUDGED_RUNS, _NOISE_MARGIN = 4, 3, 4
+_OWN_RULE = "the body's own rule, such as a custom_vjp"
 
 _faults: weakref.WeakKeyDictionary[FlatFunction, dict[int, str]] = weakref.WeakKeyDictionary()
 
@@ -104,11 +107,27 @@ def _compared(op: Fused, wrt: list[bool], device: Any) -> Iterator[tuple[int, st
             continue
         is_compared, floor = True, _CANCELLED * max(map(samples.largest, expected))
         found = samples.on_host(_by_autograd(op.lowered(), inputs, wrt, spread(seeds, of)))
-        for n, *pair in zip(marked(range(len(wrt)), wrt), found, expected):
-            if not samples.agree(*pair, floor):
-                yield n, "that differs from the body's own rule, such as a custom_vjp"
+        if all(samples.agree(*pair, floor) for pair in zip(found, expected)):
+            continue
+        # A gradient that cancels, or that the body magnifies, may differ by rounding alone.
+        nudged = (
+            [_nudged(x, random) for x in inputs[: vjp.kept] + seeds] for _ in range(_NUDGED_RUNS)
+        )
+        others = zip(*(samples.on_host(vjp.lowered()(*arrays)) for arrays in nudged))
+        for n, got, wanted, near in zip(marked(range(len(wrt)), wrt), found, expected, others):
+            noise = max(samples.largest(other - wanted) for other in near)
+            if not samples.agree(got, wanted, floor + _NOISE_MARGIN * noise):
+                yield n, f"that differs from {_OWN_RULE if scale else 'the slope of the body at 0'}"
     if not is_compared:
         raise ValueError("it is not finite on made-up data")
+
+
+def _nudged(x: Array, random: Any) -> Array:
+    """By a few units of the last place. Short floats stay, since the tolerance covers them."""
+    if x.itemsize < 4 or not (x.is_floating_point() or x.is_complex()):
+        return x
+    steps = torch.tensor(random.uniform(-_NUDGE, _NUDGE, x.shape), device=x.device)
+    return x + x * (steps * torch.finfo(x.dtype).eps).to(x.dtype)
 
 
 def _by_autograd(

@@ -33,8 +33,8 @@ _nested: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 class Equation:
     primitive: Any
     items: tuple[tuple[str, Any], ...]
-    has_own_slope: bool = dataclasses.field(default=False, compare=False)
-    """Whether it is part of a function with a custom derivative."""
+    custom: str = dataclasses.field(default="", compare=False)
+    """The name of the function with a custom derivative that it is part of."""
 
     @property
     def params(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def program_of(jaxpr: Any, line: str = "") -> Program:
     """`line` stands in for the lines of the equations."""
     inputs = [_value(var.aval) for var in _open(jaxpr).invars]
     reader = _Reader()
-    outputs = reader.inline(jaxpr, inputs, _Place(line, bool(line), False))
+    outputs = reader.inline(jaxpr, inputs, _Place(line, bool(line), ""))
     return programs.pruned(Program(inputs, reader.constants, reader.steps, outputs))
 
 
@@ -67,10 +67,10 @@ def nested_program(jaxpr: Any) -> Program:
 def all_steps(steps: list[Step], line: str = "") -> Iterator[tuple[Step, str]]:
     """With those inside loops and branches, each with the nearest line that is known."""
     for step in steps:
-        yield step, step.line or line
+        yield step, (own := blame.within(line, step.line))
         nested = step.operator.items if str(step.operator) in _NESTING else ()
         for jaxpr in programs.found_in(nested, _JAXPRS):
-            yield from all_steps(nested_program(jaxpr).steps, step.line or line)
+            yield from all_steps(nested_program(jaxpr).steps, own)
 
 
 def constants_of(jaxpr: Any) -> Iterator[Any]:
@@ -87,7 +87,7 @@ class _Place:
     line: str
     is_library: bool
     """JAX caches the traces of its own functions, whose lines are then of an earlier caller."""
-    has_own_slope: bool
+    custom: str
 
 
 class _Reader:
@@ -127,13 +127,13 @@ class _Reader:
     def _add(self, equation: Any, operands: list[Value], place: _Place) -> list[Value]:
         name, params = equation.primitive.name, equation.params
         own = "" if place.is_library else self._line_of(equation.source_info.traceback)
-        line = own or place.line
+        line = blame.within(place.line, own)
         if (call := _as_call(equation, operands)) is not None:
             inner, operands = call
             source = getattr(_open(inner).debug_info, "func_src_info", None) or ""
             is_library = place.is_library or (name in ("jit", "pjit") and _IN_JAX in source)
-            has_own_slope = place.has_own_slope or name in _WITH_OWN_SLOPE
-            return self.inline(inner, operands, _Place(line, is_library, has_own_slope))
+            custom = place.custom or (source.partition(" ")[0] if name in _WITH_OWN_SLOPE else "")
+            return self.inline(inner, operands, _Place(line, is_library, custom))
         if equation.effects:
             # An effect inside a loop has a better name and line than the loop.
             for jaxpr in programs.found_in(params, _JAXPRS):
@@ -142,7 +142,7 @@ class _Reader:
                 raise callback_refusal(name, params, line)
             raise blame.refusal(f"{name} has an effect, which a fused program cannot hold", line)
         results = [_value(var.aval) for var in equation.outvars]
-        operator = Equation(equation.primitive, tuple(params.items()), place.has_own_slope)
+        operator = Equation(equation.primitive, tuple(params.items()), place.custom)
         if results:
             self.steps.append(Step(operator, tuple(operands), {}, results, line))
         return results
