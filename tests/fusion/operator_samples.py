@@ -80,6 +80,15 @@ def in_torch(function, tensors, places):
     return values, wrt, dict(zip(live, seeds)), found
 
 
+def in_64_bits(function, tensors, place, seeds):
+    given = [x.double() if x.is_floating_point() else x.clone() for x in tensors]
+    start = given[place].requires_grad_()
+    values = function(*(x.clone() for x in given))
+    ends = [values[n] for n in seeds]
+    cotangents = [seed.to(end.dtype) for seed, end in zip(seeds.values(), ends)]
+    return torch.autograd.grad(ends, start, cotangents)[0].to(tensors[place].dtype)
+
+
 def assert_like(found, expected, what):
     expected = cg.convert(expected.detach(), "numpy", copy=True)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), what
@@ -117,7 +126,12 @@ def compare(entry, sample):
         if "empty" not in entry.name:
             assert_like(got, expected, f"result {n} of {sample.summary()}")
     for n, got, expected in zip(wrt, found[1], gradients, strict=True):
-        assert_like(got, expected, f"gradient {n} of {sample.summary()}")
+        what = f"gradient {n} of {sample.summary()}"
+        try:
+            assert_like(got, expected, what)
+        except AssertionError:
+            # Where a gradient cancels, torch's own float32 result is all rounding.
+            assert_like(got, in_64_bits(function, tensors, n, seeds), what)
 
 
 def refusal_of(name):

@@ -138,8 +138,9 @@ class Tracer(Protocol):
 
 
 class Fused(Protocol):
-    """An operation on the fused route. It is hashable, and never batched: the source does that."""
+    """An operation on the fused route. It is never batched: the source does that."""
 
+    def __hash__(self) -> int: ...
     @property
     def name(self) -> str: ...
     @property

@@ -288,7 +288,7 @@ def runs_python_kernels(enable: Any) -> bool:
 
 def decomposes(table: Any) -> bool:
     x = torch.tensor([-4.0, 1.0], device="cpu")
-    return torch.equal(table[torch.ops.aten.hardtanh.default](x), x.clamp(-1, 1))
+    return bool(torch.equal(table[torch.ops.aten.hardtanh.default](x), x.clamp(-1, 1)))
 
 
 def numbers_nodes(running: Callable[[], Any], upcoming: Callable[[], int]) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from ..._core import convert
 from ..._protocol import Array, FlatFunction
-from ..._protocol.fusion import FusionError, Program, Step, Value
+from ..._protocol.fusion import FusionError, Program, Step
 from ..._runtime import registry
 from ..._runtime.fusion import blame, programs, sizes
 from . import (  # noqa: F401
@@ -166,7 +166,7 @@ class _Run:
             self._outer.pop()
 
     def _call(self, step: Step, function: Callable[..., Any], *args: Any) -> Array:
-        def described(array: Array) -> Value:
+        def described(array: Array) -> Any:
             return self._tracer.value(sizes.spec_of(array.shape, array.dtype))
 
         inner = Step(

@@ -88,12 +88,12 @@ def _stack(out: Out, arrays: Sequence[Array], dim: int = 0) -> Array:
 
 
 @rule("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes")
-def _split(out: Out, x: Array, _: Any, dim: int = 0) -> Sequence[Array]:
+def _split(out: Out, x: Array, _: Any, dim: int = 0) -> Any:
     return lax.split(x, [shape[dim] for shape in out.shapes], axis_of(x, dim))
 
 
 @rule("unbind")
-def _unbind(_: Out, x: Array, dim: int = 0) -> Sequence[Array]:
+def _unbind(_: Out, x: Array, dim: int = 0) -> Any:
     return jnp.unstack(x, axis=dim)
 
 

@@ -45,7 +45,8 @@ def line_of(error: BaseException) -> str:
 
 def first_line_after_which(has_happened: Callable[[], bool], run: Callable[[], object]) -> str:
     """Runs a body line by line, which is slow."""
-    lines, found = [""], []
+    lines = [""]
+    found: list[str] = []
 
     def follow(frame: types.FrameType, event: str, _: object) -> Any:
         if is_machinery(frame.f_globals) or found:

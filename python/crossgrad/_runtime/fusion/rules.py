@@ -71,7 +71,7 @@ class Comparison:
                 passed.add(self._key(step))
 
     def _key(self, step: Step) -> Hashable:
-        return self._leg.lowering, self._leg.tracer.device, programs.signature(step)
+        return id(self._leg.lowering), self._leg.tracer.device, programs.signature(step)
 
     def _by_rules(self, steps: Sequence[tuple[Step, list[Any]]]) -> list[list[Any]]:
         return self._leg.lowering.run_steps(steps, self._leg.tracer) if steps else []

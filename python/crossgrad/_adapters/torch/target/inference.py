@@ -54,7 +54,7 @@ def _no_foreign_kernels() -> Iterator[None]:
             finally:
                 depth -= 1
 
-    class Operators(private.dispatch_mode):  # type: ignore[name-defined]
+    class Operators(private.dispatch_mode):  # type: ignore[valid-type, misc]
         def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if not depth and func.__name__.startswith(("empty", "zeros")):
                 raise NotImplementedError("a kernel needs real tensors")

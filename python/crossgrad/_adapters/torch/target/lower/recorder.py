@@ -149,8 +149,8 @@ class Recorder(_Mode):
             if func._schema.returns and not found_in(results, torch.Tensor):
                 return results
         values = mapped(results, torch.Tensor, self._new)
-        step = Step(func, *operands, values, self._current_line(), self._draws if draws else None)
-        self.program.steps.append(step)
+        line, draw = self._current_line(), self._draws if draws else None
+        self.program.steps.append(Step(func, operands[0], operands[1], values, line, draw))
         self._draws += draws
         return results
 
