@@ -47,6 +47,7 @@ BODIES = {
     "parts": (lambda x: tf.concat([x[:, 1:] * x[0, :2], x[:, :2] ** 2], 0), "b, 3"),
     "gather": (lambda x: tf.gather(x, [2, 0, 2], axis=1) * x, "b, 3"),
     "ones": (lambda x: tf.ones(tf.shape(x)) / (2 + tf.reduce_max(x * x, 0)), "b, 3"),
+    "draw": (lambda x: x * tf.random.stateless_uniform(tf.shape(x), tf.argsort(x[0, :2])), "b, 3"),
     "cross entropy": (tf.nn.softmax_cross_entropy_with_logits, "b, 3", "b, 3"),
 }
 

@@ -57,5 +57,7 @@ def _bits(out: Out, state: Array, *, rng_algorithm: str) -> Any:
     words = _philox(state, blocks)
     if is_wide:
         words = words[::2].astype(jnp.uint64) | words[1::2].astype(jnp.uint64) << 32
-    moved = jnp.stack([state[0], *_advanced(state, np.uint64(blocks))])
-    return moved, words[:count].astype(out.dtype).reshape(out.shape)
+    moved = jnp.stack([state[0], *_advanced(state, jnp.asarray(blocks).astype(jnp.uint64))])
+    # JAX could not prove that a slice of an open length fits.
+    words = lax.pad(words, words.dtype.type(0), [(0, count - words.size, 0)])
+    return moved, words.astype(out.dtype).reshape(out.shape)

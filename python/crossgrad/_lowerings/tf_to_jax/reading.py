@@ -35,6 +35,7 @@ _DTYPES = {
 }
 _IDLE = ("reshape", "convert", "set_dimension_size", "copy", "real", "optimization_barrier")
 """These do nothing if their result has their operand's type."""
+_OF_MEMORY = ("layout", "layouts", "xla_shape")
 _Scope = collections.ChainMap[Any, Any]
 
 
@@ -89,7 +90,7 @@ class _Reader:
         # A reduction is known by its initial value.
         if known is not None and np.can_cast(known.dtype, results[0].spec.dtype):
             return [self._constant(known.astype(results[0].spec.dtype), results[0], steps)]
-        attributes = {key: _plain(given[key]) for key in given if not key.endswith("layouts")}
+        attributes = {key: _plain(given[key]) for key in given if not key.endswith(_OF_MEMORY)}
         regions = [self.program(region, scope) for region in operation.regions]
         closures = [self._close(region) for region in regions]
         name = attributes["call_target_name"] if name == "custom_call" else name

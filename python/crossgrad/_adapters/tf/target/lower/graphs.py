@@ -18,6 +18,8 @@ from ... import private
 Place: TypeAlias = tuple[str, int]
 """A node or an argument, and which of its results."""
 
+_BACKWARD = ("gradient_tape/", "gradients/")
+
 
 class Graph:
     def __init__(self, concrete: Any) -> None:
@@ -131,7 +133,7 @@ class Node:
 
 def _forward(operation: Any) -> Any:
     """The operation of whose gradient this one is a part, as far as names tell; or else itself."""
-    if not operation.name.startswith(("gradient_tape/", "gradients/")):
+    if not operation.name.startswith(_BACKWARD):
         return operation
     scope = operation.name.partition("/")[2].rpartition("/")[0]
     rules = {frame.name for frame in operation.traceback or ()}
@@ -142,7 +144,8 @@ def _forward(operation: Any) -> Any:
         is_near = any(tensor.name in read for tensor in (*other.inputs, *other.outputs))
         return has_scope, f"_{other.type}Grad" in rules, is_near
 
-    best = max(operation.graph.get_operations(), key=likeness)
+    others = (x for x in operation.graph.get_operations() if not x.name.startswith(_BACKWARD))
+    best = max(others, key=likeness)
     return best if any(likeness(best)[:2]) else operation
 
 
