@@ -2,11 +2,13 @@
 
 import warnings
 
+import bodies
 import numpy as np
 import pytest
 from bodies import W, X, refused, wrap
 from cells import ALL_PAIRS, Limit, cells, directions, from_source, to_target
 
+import crossgrad as cg
 from support import CUPY, DRJIT, JAX, MODES, PAIRS, TORCH, assert_close, assert_same, error_text
 from support.drivers import FLOAT8, INTEGERS, numpy_dtype
 
@@ -29,6 +31,13 @@ def lacks(framework, reason):
 
 
 LACKING = [
+    Limit(
+        "torch cannot compute with float8.",
+        r"FusionError.*float8.*wider type",
+        lambda source, group, **_: (
+            bodies.ROUTE == "fused" and source is TORCH and "float8" in group
+        ),
+    ),
     lacks(DRJIT, "Dr.Jit has no tensors of this dtype."),
     lacks(CUPY, "CuPy has no arrays of this dtype."),
 ]
@@ -51,13 +60,16 @@ def test_dtypes_are_kept(source, target, group, x64):
 
         @wrap(source, target)
         def echo(x, values=values):
+            # A traced body has no values to look at, so it hands them back.
+            if x is not None and bodies.ROUTE == "fused":
+                return [x, target.array(values)]
             if x is not None:
                 assert_same(target.numpy(x), values)
-            return target.array(values)
+            return [target.array(values)]
 
         # Where the source lacks the dtype, it is the result that must be refused.
-        out = echo(source.array(values) if dtype in source.dtypes else None)
-        assert_same(source.numpy(out), values)
+        for out in echo(source.array(values) if dtype in source.dtypes else None):
+            assert_same(source.numpy(out), values)
 
 
 @directions(fused="on request")
@@ -150,7 +162,8 @@ def test_64_bit_mode_is_read_on_each_call(source, target):
     # The backward pass sees the setting that its call saw.
     assert_same(pullback(source.array([1, 1, 1], "float64")), [2 * W.astype("float64")])
     assert_same(out, W.astype("float64") ** 2)
-    with refused(TypeError, "jax_enable_x64", "args[0]"):
+    error, leaf = (cg.FusionError, "float64") if bodies.ROUTE == "fused" else (TypeError, "args[0]")
+    with refused(error, "jax_enable_x64", leaf):
         wrapped(x)
 
 

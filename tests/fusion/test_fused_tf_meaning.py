@@ -10,7 +10,7 @@ from tf_modes import on_request, some
 import crossgrad as cg
 from crossgrad._lowerings.tf_to_jax import pointwise
 from crossgrad._runtime.fusion import rules
-from support import PUBLIC_ONLY, assert_close, assert_same, ramp
+from support import PUBLIC_ONLY, assert_close, assert_same, ramp, run_function
 
 X = np.array([0.25, -1.5, 2.75, 0.875], "float32")
 fuse = cg.wrap("jax", "tf", route="fused")
@@ -119,6 +119,25 @@ def test_a_loop_without_a_limit_runs_but_has_no_gradient():
         jax.grad(lambda x: fuse(endless)(x).sum())(X)
 
 
+def run_a_loop_that_few_numbers_end():
+    doubled = lambda x: tf.while_loop(lambda y: y < 9, lambda y: [(y - 3) * 2], [x])[0]
+    assert jax.jit(fuse(doubled))(np.float32(7)) == 10
+
+
+@on_request
+def test_the_check_cuts_off_a_loop():
+    run_function(run_a_loop_that_few_numbers_end)
+
+
+@on_request
+@pytest.mark.filterwarnings("error:.*could not be checked")
+def test_the_check_does_not_blame_a_rule_for_chaos():
+    step = lambda n, y: (n + 1, 3.9 * y * (1 - y))
+    orbit = compiled(lambda x: tf.while_loop(lambda n, _: n < 60, step, (0, tf.sigmoid(x)))[1])
+    value, slope = jax.value_and_grad(lambda x: fuse(orbit)(x).mean())(X)
+    assert 0 < value < 1 and np.isfinite(slope).all()
+
+
 def test_a_branch_that_the_body_catches_is_noticed():
     def body(x):
         try:
@@ -153,6 +172,24 @@ def test_a_written_variable_is_refused_and_left_alone():
 def is_fused(body, *arguments):
     text = jax.jit(cg.wrap("jax", "tf")(body)).lower(*arguments).as_text()
     return "custom_call" not in text
+
+
+def test_the_trace_tells_why_auto_called_back():
+    def reasons(body):
+        with cg.trace() as trace:
+            jax.block_until_ready(jax.jit(cg.wrap("jax", "tf")(body))(X))
+        calls = (event for event in trace.events if event.kind == "pass" and event.phase == "call")
+        return {(event.route, event.why) for event in calls if event.direction == "jax -> tf"}
+
+    scale = tf.Variable(2.0, trainable=False)
+    assert reasons(compiled(lambda x: x * 2)) == {("fused", None)}
+    ((route, why),) = reasons(compiled(lambda x: x * scale))
+    assert route == "callback" and "closes over a variable" in why
+
+
+def test_exporting_a_callback_names_the_fused_route():
+    with pytest.raises(Exception, match='route="fused"'):
+        jax.export.export(jax.jit(cg.wrap("jax", "tf")(lambda x: x * 2)))(X)
 
 
 def test_auto_fuses_only_a_compiled_body_without_state():

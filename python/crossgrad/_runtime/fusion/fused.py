@@ -30,10 +30,10 @@ class _Entry:
     _crossgrad_reaches = ("roots",)
 
     def __init__(self, body: Body) -> None:
-        self._body, self.roots = body, body.roots
+        self._crossgrad_body, self.roots = body, body.roots
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        return blame.enter(self._body, *arrays)
+        return blame.enter(self._crossgrad_body, *arrays)
 
 
 class Fusion:

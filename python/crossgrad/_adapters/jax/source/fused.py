@@ -154,7 +154,8 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, op: Fused, maps: Maps) -
         )
 
     def pull(derivative: Fused, operands: list[Any]) -> list[Array]:
-        kept, seeds = operands[: derivative.kept], map(adjoint, operands[derivative.kept :])
+        kept = operands[: derivative.kept]
+        seeds = (adjoint(jnp.asarray(seed)) for seed in operands[derivative.kept :])
         grown = tuple(m[: len(kept)] + (True,) * (len(operands) - len(kept)) for m in maps)
         gradients = map(adjoint, _bind(derivative, [*kept, *seeds], grown))
         # What the rows share gets the sum of their gradients.

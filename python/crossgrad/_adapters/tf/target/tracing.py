@@ -85,6 +85,10 @@ def tapeable(body: Body, inputs: Sequence[Array]) -> FlatFunction:
     TF cannot hand the residuals of a loop or a cond from one XLA program to another. The
     alternative, a tape inside the program, would run the body again for each derivative.
     """
+    # The check of a fused body calls it through a second wrapper.
+    if (inner := getattr(body.function, "_crossgrad_body", None)) is not None:
+        twin = tapeable(inner, inputs)
+        return body if twin is inner else body.with_function(twin)
     if body.plan.get("compiled") is False or not _is_tf_function(body):
         return body
     levels = body.levels

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from ....._core import Recipe, Spec
 from ....._protocol import Array, FlatFunction
 from ....._protocol.fusion import AnySpec, Program, Size, Step, Tracer, Value, Witness
-from ....._runtime.fusion import blame, programs
+from ....._runtime.fusion import blame, programs, rules, samples
 from ...tapes import isolated
 from .. import tracing
 from . import kernels, open_lengths, variables, walks
@@ -21,6 +22,8 @@ from .graphs import Graph
 from .nests import is_known
 from .rewriting import Rewriting
 from .runs import Run, Whole, flattened, step_of
+
+_ROUNDS_THAT_MAGNIFY = 16
 
 
 class Translation(NamedTuple):
@@ -92,8 +95,13 @@ class TensorFlowTracer(Tracer):
         return isolated(self._run, program, list(inputs), witness)
 
     def _run(self, program: Program, inputs: list[Array], witness: Witness) -> list[Array]:
-        found = _evaluate(program, inputs, Run(self.is_unasked, witness))
-        results = [tf.convert_to_tensor(x) for x in found]
+        results, rounds = self._walked(program, inputs, witness)
+        if rounds > _ROUNDS_THAT_MAGNIFY:
+            nudged = self._walked(program, list(map(_nudged, inputs)), rules.Blind())[0]
+            found, expected = samples.on_host(nudged), samples.on_host(results)
+            floor = 1e-5 * max(map(samples.largest, expected), default=0)
+            if not all(samples.agree(*pair, floor) for pair in zip(found, expected)):
+                raise ArithmeticError("its results depend on rounding")
         whole = program.steps[0].operator
         # No node tells alone whether the lists are right.
         if isinstance(whole, Whole) and not whole.is_flat and whole.graph.has_lists:
@@ -103,6 +111,20 @@ class TensorFlowTracer(Tracer):
                 witness.see(step, inputs, flat)
         return results
 
+    def _walked(
+        self, program: Program, inputs: list[Array], witness: Witness
+    ) -> tuple[list[Array], int]:
+        """The results, and how many rounds the loops took."""
+        walk = Run(self.is_unasked, witness)
+        try:
+            found = _evaluate(program, inputs, walk)
+        except tf.errors.OpError:
+            if not walk.is_cut:
+                raise
+        if walk.is_cut:
+            raise ArithmeticError("a loop does not end")
+        return [tf.convert_to_tensor(x) for x in found], walk.rounds
+
     def for_real(self) -> contextlib.AbstractContextManager[object]:
         block: contextlib.AbstractContextManager[object] = tf.device(self._place)
         return block
@@ -110,6 +132,13 @@ class TensorFlowTracer(Tracer):
     def placed(self, array: Array) -> Array:
         with tf.init_scope(), tf.device(self._place):
             return tf.identity(array)
+
+
+def _nudged(x: Array) -> Array:
+    """By a few units of the last place."""
+    if x.dtype not in (tf.float32, tf.float64, tf.complex64, tf.complex128):
+        return x
+    return x * tf.cast(1 + 4 * np.finfo(x.dtype.name).eps * tf.sin(1e3 * tf.abs(x)), x.dtype)
 
 
 def _signature(specs: Sequence[AnySpec]) -> list[Any]:

@@ -16,6 +16,9 @@ from ....._protocol.fusion import Step, Value, Witness
 from . import kernels, walks
 from .graphs import Graph, Node
 
+_MOST_NODES = 20_000
+"""In all rounds of all loops. Made-up data may never end one."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Whole:
@@ -96,17 +99,27 @@ def step_of(operator: Any, operands: Sequence[Array], results: Sequence[Array]) 
 
 
 class Run(walks.Walk):
-    """With TensorFlow's eager kernels, and Python's control flow."""
+    """With TensorFlow's eager kernels, and Python's control flow.
+
+    Attributes:
+        rounds: How many all loops have taken together.
+        is_cut: Whether a loop had to be cut off. Later ones then take one round each.
+    """
 
     def __init__(self, is_compiled: bool, witness: Witness) -> None:
         super().__init__(is_compiled)
         self._witness = witness
         self._shown: set[Node] = set()
+        self.rounds, self.is_cut, self._nodes = 0, False, 0
 
     def loop(self, node: Node, inputs: list[Any]) -> list[Any]:
         condition, body = node.callees
         while self.call(condition, inputs)[0]:
             inputs = self.call(body, inputs)
+            self.rounds, self._nodes = self.rounds + 1, self._nodes + len(body.nodes)
+            if self._nodes > _MOST_NODES:
+                self.is_cut = True
+                break
         return inputs
 
     def choice(self, node: Node, selector: Array, inputs: list[Any]) -> list[Any]:
