@@ -15,7 +15,6 @@ import tensorflow as tf
 from .. import private
 from ..interception import Interceptor, intercepting
 from ..target.tracing import is_written
-from . import xla
 
 if TYPE_CHECKING:
     from ...._core import Op
@@ -66,7 +65,10 @@ def refuse_deadlock(graph: Any) -> None:
     """For a finished trace. XLA locks each variable that it assigns, until the program ends."""
     for name, handle in _read_by_calls.pop(graph, ()):
         own = _stand_ins(handle, _graphs_around(graph))[-1:]
-        if any(x.graph is graph and is_written(x) for x in own) and xla.is_compiling():
+        if (
+            any(x.graph is graph and is_written(x) for x in own)
+            and private.xla_context() is not None
+        ):
             raise RuntimeError(
                 f"{name} reads a tf.Variable that the compiled function assigns. With "
                 "jit_compile=True, each would wait for the other. Pass the variable as an argument."
