@@ -56,6 +56,29 @@ def test_values_and_gradients(body, strict):
     assert_as_jax(exported(fuse(body), x, w, strict=strict).module(), body, x, w)
 
 
+def from_zeros(x, w):
+    """A loop whose carry starts untracked, with a counter and a branch."""
+
+    def step(n, h):
+        h, scale = jax.lax.cond(n % 2, lambda: (h, n), lambda: (jnp.tanh(0.2 * h @ w + x[1]), 1))
+        return h * scale
+
+    return jax.lax.fori_loop(-2, 4, step, jnp.zeros(3))
+
+
+def test_a_loop_gives_the_gradient_of_any_one_input():
+    x, w = tensor(2, 3), tensor(3, 3)
+    program = exported(fuse(from_zeros), x, w).module()
+    assert_as_jax(lambda w: program(x.detach(), w), lambda w: from_zeros(ramp(2, 3), w), w)
+
+
+def test_a_gradient_through_a_while_loop_is_refused():
+    function = jax.custom_jvp(halved)
+    function.defjvps(lambda tangent, y, x: tangent * (y / x))
+    with pytest.raises(cg.FusionError, match="cannot be exported with its gradient"):
+        exported(fuse(function), tensor(2))
+
+
 def kinked(x):
     edges = [jnp.abs(x), jnp.maximum(x, 0), jnp.clip(x, 0, 6), jax.lax.clamp(0.0, x, 6.0)]
     layers = jax.nn.relu, jax.nn.relu6, jax.nn.softplus, jax.nn.log_sigmoid, jax.nn.leaky_relu

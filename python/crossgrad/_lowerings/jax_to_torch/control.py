@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from ..._protocol import Array
-from ..._protocol.fusion import Program
+from ..._protocol.fusion import Program, Value
+from . import exported
+from .dtypes import CARRIERS
 from .table import NESTING, UNIQUE, Out, rule
 
 _MAX_UNROLLED_STEPS = 128
@@ -45,15 +47,14 @@ def _cond(
 ) -> Sequence[Array]:
     def among(first: int, last: int, index: Array, *arrays: Array) -> Sequence[Array]:
         if first == last:
-            return _fresh(out.call(branches[first], arrays))
+            results = out.call(branches[first], arrays)
+            return _fresh([*map(exported.encoded, results)] if is_exported else results)
         middle = (first + last) // 2
         halves = (functools.partial(among, *ends) for ends in [(first, middle), (middle + 1, last)])
-        results: Sequence[Array] = torch.ops.higher_order.cond(
-            index <= middle, *map(_plain_function, halves), (index, *arrays)
-        )
-        return results
+        choose = torch.ops.higher_order.cond
+        return tuple(choose(index <= middle, *map(_plain_function, halves), (index, *arrays)))
 
-    arrays = [*operands, *captured]
+    arrays, is_exported = [*operands, *captured], torch.compiler.is_exporting()
     if is_batched(index):
         results = out.call(branches[0], arrays)
         for n, branch in enumerate(branches[1:], 1):
@@ -63,7 +64,12 @@ def _cond(
         return results
     if not out.is_traced:
         return out.call(branches[min(max(int(index), 0), len(branches) - 1)], arrays)
-    return among(0, len(branches) - 1, *_fresh([index, *arrays]))
+    chosen = among(0, len(branches) - 1, *_fresh([index, *arrays]))
+    return [*map(exported.decoded, chosen, _dtypes(out.step.results))] if is_exported else chosen
+
+
+def _dtypes(values: Sequence[Value]) -> list[torch.dtype]:
+    return [CARRIERS[value.spec.dtype] for value in values]
 
 
 def _plain_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,7 +159,8 @@ def _while(
         return call(body_jaxpr, slice(cond_nconsts, consts), *arrays)
 
     loop = _Loop(holds, advance, count, out.is_traced)
-    arrays = *operands[consts:], *operands[:consts], *captured
+    # torch's own derivative of this loop, which an exported program would take, is unreliable.
+    arrays = [x.detach() for x in (*operands[consts:], *operands[:consts], *captured)]
     results: Sequence[Array] = _Batched.apply(loop, *arrays) if out.is_mapped else loop(*arrays)
     return results
 
@@ -198,7 +205,10 @@ def _scan(
         results = out.call(jaxpr, [*shared[:start], *own[:count], *row, *shared[start:]])
         return list(_fresh([*own[count:], *results]))
 
-    results = torch.ops.higher_order.scan(
-        advance, list(_fresh(carried)), list(_fresh(scanned)), _fresh([*consts, *captured])
-    )
+    given = list(_fresh(carried)), list(_fresh(scanned)), _fresh([*consts, *captured])
+    if torch.compiler.is_exporting():
+        dtypes = [x.dtype for x in carried] + _dtypes(jaxpr.outputs[count:])
+        results = exported.scan(advance, *given, dtypes)
+    else:
+        results = torch.ops.higher_order.scan(advance, *given)
     return *results[:count], *(y.flip(0) if reverse else y for y in results[len(carried) :])

@@ -17,7 +17,6 @@ from ...._protocol import Array, FlatFunction
 from ...._protocol.fusion import AnySpec, Fused, FusionError
 from ...._runtime import registry
 from ...._runtime.derivatives import marked, spread
-from ...._runtime.errors import exception_text
 from ...._runtime.fusion import samples, sizes
 from .surroundings import device_of, outside
 
@@ -82,7 +81,8 @@ def faults(op: Fused, arrays: Sequence[Array]) -> dict[int, str]:
             try:
                 _faults[function] = dict(_compared(op, wrt, device_of(arrays)))
             except Exception as error:
-                fault = f"that cannot be held to the body's own VJP ({exception_text(error)})"
+                cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+                fault = f"that cannot be held to the body's own VJP ({cause})"
                 _faults[function] = dict.fromkeys(marked(range(len(wrt)), wrt), fault)
     return _faults[function]
 
