@@ -124,9 +124,9 @@ def early_exit(x: Floats, w: Floats, out: Floats):
 
 @case(lambda x, w: x.prod())
 def unrolled_product(x: Floats, w: Floats, out: Floats):
-    p = float(1.0)
-    for i in range(3):
-        p *= x[i]
+    p, v = float(1.0), wp.vec3(x[0], x[1], x[2])
+    for i in range(v.length):
+        p *= v[i]
     out[0] = p
 
 
@@ -177,6 +177,13 @@ def product_of_constants(x: Floats, w: Floats, out: Floats):
     for i in range(w.shape[0]):
         p *= w[i]
     out[0] = x[0] + p
+
+
+@case(lambda x, w: x.sin().sum())
+def stores_through_a_view(x: Floats, w: Floats, out: Floats):
+    view = out[0:1]
+    for i in range(x.shape[0]):
+        view[0] += wp.sin(x[i])
 
 
 def gradient_on_warps_tape(kernel):

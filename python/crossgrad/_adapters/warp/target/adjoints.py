@@ -62,6 +62,11 @@ class _Value(NamedTuple):
     """Why its derivative is wrong."""
 
 
+class _View(NamedTuple):
+    dtype: Any
+    ndim: int
+
+
 _known: weakref.WeakKeyDictionary[Any, dict[object, str | None]] = weakref.WeakKeyDictionary()
 
 
@@ -97,6 +102,7 @@ class _Frame:
         self._function, self._flaws, self._depth = function, flaws, depth
         self._captured = captured_by(function)
         self._variables = {name: x._replace(varies=True) for name, x in arguments.items()}
+        self._types = dict(function.adj.arg_types)
         self._result = _Value()
         self._choice: str | None = None
         """A stale variable that has chosen the present branch."""
@@ -114,6 +120,7 @@ class _Frame:
                 case ast.Assign(targets=targets, value=value):
                     for target in targets:
                         self._assign(target, self._value(value))
+                    self._note_view(node)
                 case ast.AnnAssign(target=target, value=ast.expr() as value):
                     self._assign(target, self._value(value))
                 case ast.AugAssign(target=target, op=op, value=value):
@@ -127,6 +134,11 @@ class _Frame:
                 case ast.For() | ast.While():
                     self._loop(node)
 
+    def _note_view(self, node: ast.AST) -> None:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                self._types[name] = self._type_of(value)
+
     def _branches(self, node: ast.If) -> None:
         outer, before = self._choice, self._variables
         self._choice = outer or self._value(node.test).stale
@@ -139,9 +151,13 @@ class _Frame:
 
     def _loop(self, node: ast.For | ast.While) -> None:
         is_dynamic = isinstance(node, ast.While) or self._is_dynamic(node)
-        parts = (part for statement in node.body for part in ast.walk(statement))
-        updated = {root_of(x) for x in parts if isinstance(getattr(x, "ctx", None), ast.Store)}
-        updated = {name for name in updated if is_dynamic and not self._is_memory(name)}
+        updated = set()
+        for part in (part for statement in node.body for part in ast.walk(statement)):
+            self._note_view(part)
+            if isinstance(part, ast.Name | ast.Subscript | ast.Attribute) and (
+                is_dynamic and isinstance(part.ctx, ast.Store) and not self._is_in_memory(part)
+            ):
+                updated.add(root_of(part))
         outer = self._may_break
         self._may_break |= is_dynamic and isinstance(node, ast.For) and _breaks(node.body)
         for _ in range(3):
@@ -178,10 +194,30 @@ class _Frame:
         found = node.value if isinstance(node, ast.Constant) else resolve(node, self._captured)
         return found if type(found) is int and not is_local else None
 
-    def _is_memory(self, name: str) -> bool:
-        """Whether it is a parameter that is, or may hold, an array."""
-        kind = self._function.adj.arg_types.get(name)
-        return kind is not None and (_is_array(kind) or wp.types.type_is_struct(kind))
+    def _type_of(self, node: ast.expr) -> Any:
+        """That of a parameter, of its field or of a view of it. `None` if it is not known."""
+        match node:
+            case ast.Name(id=name):
+                return self._types.get(name)
+            case ast.Attribute(value=owner, attr=field):
+                found = getattr(self._type_of(owner), "vars", {}).get(field)
+                return getattr(found, "type", None)
+            case ast.Subscript(value=owner, slice=index) if self._is_array(owner):
+                kind = self._type_of(owner)
+                taken = sum(not isinstance(x, ast.Slice) for x in getattr(index, "elts", [index]))
+                rank = kind.ndim - taken if type(kind.ndim) is int else 0
+                return _View(kind.dtype, rank) if rank > 0 else None
+        return None
+
+    def _is_array(self, node: ast.expr) -> bool:
+        return hasattr(self._type_of(node), "ndim")
+
+    def _is_in_memory(self, target: ast.expr) -> bool:
+        """Whether it is, or may be, a part of an array."""
+        if not isinstance(target, ast.Subscript | ast.Attribute):
+            return False
+        owner = target.value
+        return self._is_array(owner) or self._type_of(owner) is Any or self._is_in_memory(owner)
 
     def _assign(self, target: ast.expr, value: _Value) -> None:
         if isinstance(target, ast.Tuple):
@@ -192,15 +228,15 @@ class _Frame:
             self._counters.discard(target.id)
         else:
             indices = [x.slice for x in ast.walk(target) if isinstance(x, ast.Subscript)]
-            self._write(root_of(target), value, indices)
+            self._write(value, indices)
+            if not self._is_in_memory(target) and (name := root_of(target)) in self._variables:
+                self._variables[name] = _joined([self._variables[name], self._chosen(value)])
 
-    def _write(self, name: str, value: _Value, indices: list[ast.expr]) -> None:
+    def _write(self, value: _Value, indices: list[ast.expr]) -> None:
         """A write to a part of a variable, which may be a view of an array."""
         value = self._chosen(self._indexed(value, indices))
         if value.flaw is not None:
             self._flaws.append(value.flaw)
-        if name in self._variables and not self._is_memory(name):
-            self._variables[name] = _joined([self._variables[name], value])
 
     def _chosen(self, value: _Value) -> _Value:
         if self._may_break and value.tracked:
@@ -223,8 +259,10 @@ class _Frame:
         match node:
             case ast.Name(id=name):
                 return self._variables.get(name, _Value())
-            case ast.Attribute(value=owner, attr="shape" | "ndim" | "size" | "dtype"):
-                return _Value(varies=self._is_memory(root_of(owner)))
+            case ast.Attribute(value=owner, attr="shape" | "size"):
+                return _Value(varies=self._is_array(owner))
+            case ast.Attribute(attr="ndim" | "dtype" | "length" | "_length_" | "_shape_"):
+                return _Value()
             case ast.Attribute(value=owner, attr=field):
                 return _field(self._value(owner), field)
             case ast.Subscript(value=owner, slice=index):
@@ -243,7 +281,7 @@ class _Frame:
 
     def _call(self, node: ast.Call) -> _Value:
         name, callee = name_of(node.func), resolve(node.func, self._captured)
-        if name == "static":
+        if name in ("static", "type"):
             return _Value()
         positional = [self._value(argument) for argument in node.args]
         keywords = {each.arg: self._value(each.value) for each in node.keywords if each.arg}
@@ -252,10 +290,10 @@ class _Frame:
         if overloads := definitions(callee):
             return _joined(self._enter(each, positional, keywords) for each in overloads)
         if name == "len":
-            return _Value(varies=any(self._is_memory(root_of(x)) for x in node.args))
+            return _Value(varies=any(map(self._is_array, node.args)))
         if name.startswith(_WRITERS) and positional:
             indices = node.args[1:-1] if name.startswith("atomic_") else []
-            self._write(root_of(node.args[0]), _joined(arguments[1:]), indices)
+            self._write(_joined(arguments[1:]), indices)
             return _Value(varies=True)
         if name.startswith(_FLAT):
             return _flat(value)
@@ -291,7 +329,7 @@ class _Frame:
         if (returned := callee.adj.arg_types.get("return")) is not None:
             return given._replace(flaw=flaw) if _may_hold_floats(returned) else _flat(given)
         kinds = callee.input_types.values()
-        if flaw is not None and any(_is_array(kind) and _may_hold_floats(kind) for kind in kinds):
+        if flaw is not None and any(hasattr(x, "ndim") and _may_hold_floats(x) for x in kinds):
             self._flaws.append(flaw)
         return _Value()
 
@@ -343,10 +381,6 @@ def _breaks(statements: list[ast.stmt]) -> bool:
 
 def _calls_static(node: ast.AST) -> bool:
     return any(isinstance(x, ast.Call) and name_of(x.func) == "static" for x in ast.walk(node))
-
-
-def _is_array(kind: Any) -> bool:
-    return hasattr(kind, "ndim")
 
 
 def _may_hold_floats(kind: Any) -> bool:
