@@ -51,6 +51,17 @@ def test_a_derivative_that_writes_to_its_seed(source, target, copy):
                 assert_close([source.jvp(wrapped, [x], [seed])[1], seed], [3 * W, W])
 
 
+def test_a_second_derivative_through_a_backward_that_writes_to_its_seed():
+    class Square(TORCH.module.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
+        backward = staticmethod(lambda ctx, seed: seed.mul_(2) * ctx.saved_tensors[0])
+
+    square, seed = wrap(JAX, TORCH)(lambda x: Square.apply(x)), JAX.array(W)
+    gradient = lambda x: JAX.vjp(square, x)[1](seed)[0]
+    for _ in STEPS:
+        assert_close([JAX.jvp(gradient, [JAX.array(X)], [seed])[1], seed], [2 * W * W, W])
+
+
 @directions(to_target(TORCH, pairs=COMPILED_PAIRS))
 @pytest.mark.parametrize("how", ["custom", "hook"])
 def test_a_compiled_programs_constant_cotangent_survives(source, target, how):

@@ -8,7 +8,7 @@ import pytest
 from cells import PAIRS, directions, from_source, to_target
 
 import crossgrad as cg
-from support import DRJIT, JAX, TF, TORCH, assert_close, error_text, ramp
+from support import DRJIT, JAX, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 X = ramp(3)
@@ -245,3 +245,15 @@ def test_weights_behind_a_drjit_body_get_their_gradients_from_torchs_own_pass(dt
         outer(x.detach()).backward(seed)
         assert_close([weight.grad, *seen], [expected[1]] * 2)
         weight.grad = None
+
+
+@pytest.mark.skipif(PUBLIC_ONLY, reason="Nothing public tells torch's two kinds of pass apart.")
+def test_weights_that_a_drjit_body_cannot_pass_on_collect_in_a_plain_backward_alone():
+    weights = (TORCH.array(X + 1).requires_grad_(),)
+    inner = cg.wrap("drjit", "torch")(lambda x: x * weights[0])
+    outer = cg.wrap("torch", "drjit")(lambda x: inner(x))
+    with pytest.warns(cg.ConstantWeightWarning, match="torch.autograd.grad"):
+        assert_close(TORCH.grad(outer, TORCH.array(X)), X + 1)
+    assert weights[0].grad is None
+    outer(TORCH.array(X)).backward(TORCH.array(X - 1))
+    assert_close(weights[0].grad, X * (X - 1))

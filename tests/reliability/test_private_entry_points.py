@@ -24,6 +24,7 @@ CHANGES = {
     "_storage_Use_Count": lambda count: lambda storage: count(storage) - 1,
     "_get_current_graph_task_keep_graph": lambda keeps: lambda: not keeps(),
     "_will_engine_execute_node": lambda _: lambda node: False,
+    "_is_checkpoint_valid": lambda _: lambda: True,
     "_foreach_copy_": lambda copy: lambda targets, sources: copy(sources, targets),
     "_len_torch_dispatch_stack": lambda _: lambda: 0,
     "_top_saved_tensors_default_hooks": lambda _: lambda ignore: None,

@@ -216,10 +216,16 @@ def test_a_torch_weight_inside_a_plugin(source, studio):
     with contextlib.ExitStack() as stack:
         for flag in flags:
             stack.enter_context(dr.scoped_set_flag(flag, False))
-        image, pullback = source.vjp(lambda x: render(x, 1.0) + render(x, 3.0), source.array([1]))
+        exposure = source.array([1])
+        twice = lambda x: render(x, 1.0) + render(x, 3.0)
+        if source is TORCH:
+            image = twice(exposure.requires_grad_())
+        else:
+            image, pullback = source.vjp(twice, exposure)
     total = (source.numpy(image) * source.numpy(source.seeds(image))).sum()
-    assert_near(source, pullback(source.seeds(image)), [[total]])
     if source is TORCH:
-        assert_near(TORCH, [weight.grad], [total / 0.5])
+        image.backward(source.seeds(image))
+        assert_near(TORCH, [exposure.grad, weight.grad], [[total], total / 0.5])
     else:
+        assert_near(source, pullback(source.seeds(image)), [[total]])
         assert weight.grad is None

@@ -211,6 +211,10 @@ def knows_needed_nodes(will_run: Callable[[Any], bool]) -> bool:
     return _during_backward(lambda *nodes: list(map(will_run, nodes)), False) == [True, False]
 
 
+def knows_selective_passes(fills_all: Callable[[], bool]) -> bool:
+    return fills_all() is True and _during_backward(lambda *_: fills_all(), False) is False
+
+
 def runs_backward(engine: Any) -> bool:
     x, unused, seed = _ones(requires_grad=True), _ones(requires_grad=True), _ones() * 3
     roots = (x * x,)

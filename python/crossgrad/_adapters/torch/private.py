@@ -67,6 +67,9 @@ __getattr__ = on_first_use(
     globals(),
     keeps_graph=lambda: probe("torch._C", _KEEPS_GRAPH, expect.knows_kept_graphs),
     will_run=lambda: probe("torch._C", "_will_engine_execute_node", expect.knows_needed_nodes),
+    fills_all_leaves=lambda: probe(
+        "torch.autograd", "_is_checkpoint_valid", expect.knows_selective_passes
+    ),
     fake_mode=lambda: probe("torch._subclasses.fake_tensor", "FakeTensorMode", expect.makes_fakes),
     patch_config=lambda: probe("torch._functorch.config", "patch", expect.patches_config),
     outside_transforms=lambda: probe(

@@ -30,7 +30,7 @@ from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, inference, journal, symbolic
 from .modes import OWN_PASSES, is_recording, recording, takes_gradients
-from .run import TorchRun, graph_nodes
+from .run import TorchRun, graph_nodes, refuses_write
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _UNCOUNTED_WRITERS = frozenset(
@@ -213,8 +213,7 @@ class TorchTarget(Target):
         return private.storage_users(storage._cdata) > expected or _base_is_shared(output)
 
     def refused_write(self, error: BaseException) -> bool:
-        text = str(error)
-        return isinstance(error, RuntimeError) and "leaf Variable" in text and "in-place" in text
+        return refuses_write(error)
 
 
 def _may_write_later(names: Set[str]) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import operator
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 
 from ...._core import Body
 from ...._protocol import Array, Calculus, Derivatives, FlatFunction, Linearization, Mask
+from ...._runtime.captured import ConstantWeightWarning
 from ...._runtime.second_runs import Sandbox, check_rerun
 from .. import private
 from .journal import uncompiled
@@ -71,7 +73,7 @@ class TorchRun(Linearization):
             self._is_checked = True
         self._has_pulled = True
         try:
-            if not self.collect:
+            if not self.collect or self._is_in_selective_pass():
                 return _pull(self.outputs, self.primals, cotangents, wrt, False, self._keeps_graph)
             return self._accumulate(cotangents)
         except RuntimeError as error:
@@ -101,6 +103,22 @@ class TorchRun(Linearization):
         # On a GPU, comparing the cotangents later would make the host wait.
         is_plain = not self.collect and all(output.is_cpu for output in self.outputs)
         return is_plain and not _custom_functions(self._kinds())
+
+    def _is_in_selective_pass(self) -> bool:
+        """Whether an enclosing pass of torch's, as in `autograd.grad`, must leave `.grad` alone."""
+        if private.fills_all_leaves is None or private.fills_all_leaves():
+            return False
+        leaves = (getattr(node, "variable", None) for node in graph_nodes(self.outputs))
+        if {id(leaf) for leaf in leaves if leaf is not None} - set(map(id, self.primals)):
+            warnings.warn(
+                f"{self.body.name}: the body closes over a trainable weight that the enclosing "
+                "torch.autograd.grad, or backward with inputs=, cannot reach, so it gets no "
+                "gradient. Pass it as an argument, or call a plain backward. To silence this, "
+                "freeze it, or filter crossgrad.ConstantWeightWarning.",
+                ConstantWeightWarning,
+                stacklevel=1,
+            )
+        return True
 
     def _accumulate(self, cotangents: Derivatives) -> Derivatives:
         roots, seeds = _seeded(self.outputs, cotangents)
@@ -279,8 +297,19 @@ def _pull(
     chosen = tuple(itertools.compress(inputs, wrt))
     if not roots or not chosen:
         return [None] * len(inputs)
-    gradients = iter(_engine(roots, seeds, chosen, create_graph, keep_graph))
+    try:
+        gradients = iter(_engine(roots, seeds, chosen, create_graph, keep_graph))
+    except RuntimeError as error:
+        if not create_graph or not refuses_write(error):
+            raise
+        # A rule may write to its seed, but not to one that is a tracked leaf.
+        gradients = iter(_engine(roots, tuple(seed.clone() for seed in seeds), chosen, True))
     return [_dense(next(gradients)) if flag else None for flag in wrt]
+
+
+def refuses_write(error: BaseException) -> bool:
+    text = str(error)
+    return isinstance(error, RuntimeError) and "leaf Variable" in text and "in-place" in text
 
 
 def _dense(gradient: Array | None) -> Array | None:
