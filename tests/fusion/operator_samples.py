@@ -103,7 +103,7 @@ def compare(entry, sample):
     function, tensors = flat_function(entry, sample)
     try:
         function(*(x.clone() for x in tensors))
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         raise cg.FusionError(f"torch itself refuses a copy of the sample: {error}") from error
     fused = cg.wrap("jax", "torch", route="fused")(function)
     arrays = cg.convert(tensors, "jax", copy=True)

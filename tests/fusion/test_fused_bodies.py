@@ -212,6 +212,25 @@ def test_a_cached_table_stays_a_real_tensor():
     assert type(table(4, torch.device(DEVICE))) is torch.Tensor
 
 
+@pytest.mark.parametrize(("source", "target"), [("jax", "torch"), ("torch", "jax")])
+def test_a_body_may_store_an_array_but_not_read_it_in_its_next_call(source, target):
+    kept, x = {}, cg.convert(X, source, copy=True)
+
+    def logs(x):
+        kept["last"] = x * 2
+        return x + kept["last"]
+
+    def remembers(x):
+        kept["sum"] = x + kept.get("sum", 0)
+        return kept["sum"]
+
+    fused = cg.wrap(source, target, route="fused")
+    assert_close(fused(logs)(x), 3 * X)
+    with pytest.raises(cg.FusionError, match="previous call has stored"):
+        fused(remembers)(x)
+    assert kept == {}
+
+
 def test_python_runs_only_while_it_is_traced(capsys):
     def body(x):
         print("traced")

@@ -63,12 +63,19 @@ for _wrapper, _functions in {
         "min.default": jnp.min,
     },
     _test: {"any": jnp.any, "all": jnp.all, "_is_all_true": jnp.all, "_is_any_true": jnp.any},
-    _scan: {"cumsum": lax.cumsum, "cumprod": lax.cumprod, "logcumsumexp": lax.cumlogsumexp},
+    _scan: {"cumsum": lax.cumsum, "cumprod": lax.cumprod},
     _position: {"argmax": jnp.argmax, "argmin": jnp.argmin},
     _extreme: {"max.dim": jnp.argmax, "min.dim": jnp.argmin},
     _running_extreme: {"cummax": jnp.greater, "cummin": jnp.less},
 }.items():
     RULES.update({qualified(n): functools.partial(_wrapper, f) for n, f in _functions.items()})
+
+
+@rule("logcumsumexp")
+def _logcumsumexp(out: Out, x: Array, dim: int) -> Array:
+    """torch's derivative subtracts two such results, so each must be rounded only once."""
+    wide = cast(x, jnp.promote_types(out.dtype, jnp.float64))
+    return lax.cumlogsumexp(wide, axis_of(x, dim)) if x.ndim else x
 
 
 @rule("var_mean")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from ..._core import Body, Recipe, Tree
@@ -127,6 +127,8 @@ class Fusion:
                 raise
             cause = f"it fails on arrays that have no data ({type(error).__name__}: {error})"
             raise blame.refusal(cause, blame.line_of(error)) from error
+        if box.has_stashed and not recipe.derivatives:
+            self._refuse_memory(trace)
         hidden.withhold_made_up(self.body, box.undone)
         if drew:
             with Sandbox(roots=self.body.roots, large="copy") as box:
@@ -134,6 +136,19 @@ class Fusion:
             cause = "it draws from Python or NumPy, and every step would get the same numbers"
             raise blame.refusal(cause, line, "pass the numbers as an argument")
         return program
+
+    def _refuse_memory(self, trace: Callable[[], Program]) -> None:
+        """A body may store a traced array, but a second trace must not need it."""
+        result = self.body.result
+        try:
+            with Sandbox(roots=self.body.roots, large="copy"):
+                trace()
+                trace()
+        except Exception as error:
+            cause = "it reads an array that its previous call has stored, and no Python would run"
+            remedy = "pass the array in and return it, keep it in a buffer of a wrapped model"
+            raise blame.refusal(cause, blame.line_of(error), remedy) from error
+        self.body.result = result
 
     @contextlib.contextmanager
     def _as_called(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ def is_moving(tangents: Sequence[Any]) -> list[bool]:
 
 
 def seeds_of(tangents: Sequence[Any]) -> list[Array | None]:
-    return [tangent if flag else None for tangent, flag in zip(tangents, is_moving(tangents))]
+    return [t if flag else None for t, flag in zip(concrete(tangents), is_moving(tangents))]
 
 
 def zero_for(value: Any) -> Any:

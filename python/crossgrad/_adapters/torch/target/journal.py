@@ -93,6 +93,21 @@ def saver(tensor: Any) -> Callable[[], bool]:
     """Undoes what no operator shows: a new `.data` or `.grad`, and a lazy module's building."""
     if (cls := type(tensor)) not in (torch.Tensor, torch.nn.Parameter) and not is_lazy(tensor):
         return bool
+    with _unrecorded():
+        return _unrecorded()(_saver(tensor, cls))
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """A trace around the sandbox must not take this for the body's work."""
+    if private.dispatch_depth is None or not private.dispatch_depth():
+        yield
+        return
+    with private.outside_modes(), private.outside_functions():
+        yield
+
+
+def _saver(tensor: Any, cls: type) -> Callable[[], bool]:
     data, tracked = tensor.data, tensor.requires_grad
     grad = tensor.grad if tensor.is_leaf else None
     is_dense = not is_lazy(tensor) and _has_storage(data)

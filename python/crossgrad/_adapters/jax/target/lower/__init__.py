@@ -23,6 +23,11 @@ from . import equations, trials, weights
 
 _SAMPLERS = {"random_gamma": "draw_gamma", "random_poisson": "draw_poisson"}
 _SAMPLERS |= {"random_gamma_grad": "gamma_slope"}
+_NEEDS_DATA = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 _WIDE = {"int64", "uint64", "float64", "complex128"}
 
 
@@ -41,6 +46,10 @@ class JaxTracer(Tracer):
         try:
             with jax.enable_x64(True), jax.threefry_partitionable(self.settings[0]):
                 closed = _jaxpr_of(function, self.structs(specs))
+        except _NEEDS_DATA as error:
+            cause = "Python reads a value that depends on the data, as `if` does"
+            remedy = "choose with jnp.where or lax.cond"
+            raise blame.refusal(cause, blame.line_of(error), remedy) from error
         except Exception as error:
             if weights.is_refused_write(error):
                 cause = "it writes to a variable that it closes over"
