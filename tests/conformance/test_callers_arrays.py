@@ -164,6 +164,19 @@ def test_an_argument_that_only_a_later_call_keeps(source, target):
     assert_close([arrays, history], [[[n, -n] for n in range(5)], [[9, -9], [7, -7], [4, -4]]])
 
 
+def test_an_argument_that_a_function_keeps_as_its_own_attribute():
+    def body(x):
+        if x[0] == 1:
+            body.total = x
+        elif x[0] > 1:
+            body.total += x
+        return x * 1
+
+    wrapped, arrays = wrap(JAX, TORCH)(body), [JAX.array([n, n]) for n in range(3)]
+    assert_close([list(map(wrapped, arrays)), arrays], [[[0, 0], [1, 1], [2, 2]]] * 2)
+    assert_close(body.total, [3, 3])
+
+
 @directions(from_source(JAX, pairs=to_target(TORCH, NUMPY, pairs=COMPILED_PAIRS)))
 def test_a_running_sum_in_compiled_code(source, target):
     state = types.SimpleNamespace(total=None)

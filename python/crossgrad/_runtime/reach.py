@@ -73,7 +73,7 @@ _LINKS: dict[type, tuple[str, ...]] = {
     weakref.WeakKeyDictionary: ("data",),
     weakref.WeakValueDictionary: ("data",),
 }
-_ASSIGNMENTS = frozenset(dis.opmap[name] for name in ("STORE_DEREF", "STORE_GLOBAL"))
+_ASSIGNMENTS = frozenset(dis.opmap[name] for name in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR"))
 _REFLECTION = frozenset(("getattr", "attrgetter", "vars", "__dict__", "asdict", "astuple"))
 _ENTRY_POINTS = frozenset(("__call__", "__getattr__", "__getitem__", "forward", "call"))
 

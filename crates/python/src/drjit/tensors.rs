@@ -67,13 +67,14 @@ impl DrJit {
         else {
             return Ok(None);
         };
-        if self.variable(array)?.is_some_and(|variable| !variable.is_evaluated()) {
-            self.evaluate.bind(py).invoke((array,))?;
-        }
         let extents = items(&array.getattr(intern!(py, "shape"))?)?;
         let shape = extents.iter().map(|extent| extent.extract()).collect::<PyResult<Dims>>()?;
-        let (Some(variable), Ok(spec)) = (self.variable(array)?, Spec::new(&shape, kind.dtype))
-        else {
+        let mut variable = self.variable(array)?;
+        if variable.as_ref().is_some_and(|variable| !variable.is_evaluated()) {
+            self.evaluate.bind(py).invoke((array,))?;
+            variable = self.variable(array)?;
+        }
+        let (Some(variable), Ok(spec)) = (variable, Spec::new(&shape, kind.dtype)) else {
             return Ok(None);
         };
         // SAFETY: the kind gives the dtype and the backend.
