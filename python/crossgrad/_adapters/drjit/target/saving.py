@@ -20,7 +20,7 @@ def saver(value: Any) -> Restore | None:
     if isinstance(value, dr.ArrayBase):
         return _array_saver(value)
     if roots := scenes.among([value]):
-        return scenes.SceneState(roots).restore
+        return scenes.SavedScene(roots).restore
     if isinstance(value, dr.random.Generator):
         return _fields_saver(value, list(vars(value)))
     if hasattr(value, "set_tensor"):  # A texture.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import drjit as dr
 
@@ -78,6 +79,31 @@ class SceneState:
         if changed:
             self.write(self.values)
         return changed
+
+
+class SavedScene(SceneState):
+    """A state that stays comparable with the scene while others like it are restored."""
+
+    _alive: ClassVar[weakref.WeakSet[SavedScene]] = weakref.WeakSet()
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        with LOCK:
+            super().__init__(roots)
+            self._alive.add(self)
+
+    def restore(self) -> bool:
+        with LOCK:
+            if not super().restore():
+                return False
+            # A texture copies what it is given, and that copy now stands for the old value.
+            for old, new in zip(self.values, self.read()):
+                for state in () if is_same(old, new) else self._alive:
+                    state.values = [new if _is_array(x, old) else x for x in state.values]
+        return True
+
+
+def _is_array(value: Any, array: Any) -> bool:
+    return dr.is_jit_v(array) and type(value) is type(array) and is_same(value, array)
 
 
 def with_flats(value: Any, change: Callable[[Array], Array]) -> Any:
