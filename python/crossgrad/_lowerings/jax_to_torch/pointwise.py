@@ -30,7 +30,7 @@ def _in_float32(function: Function) -> Function:
     return lambda *xs: function(*(cast(x, torch.promote_types(x.dtype, torch.float32)) for x in xs))
 
 
-_ALIKE = """exp exp2 expm1 log log2 log1p sqrt rsqrt floor ceil erf erfc nextafter real imag
+_ALIKE = """exp exp2 expm1 log log2 log1p sqrt rsqrt floor ceil erf nextafter real imag
 sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh"""
 for _name in _ALIKE.split():
     _plain(getattr(torch, _name), _name)
@@ -68,6 +68,24 @@ def _mul(out: Out, x: Any, y: Any, **_: Any) -> Array:
     """The result may have a wider type than the operands."""
     x, y = (v if is_number(v) else cast(v, out.dtype) for v in (x, y))
     return x * y
+
+
+# A least-squares fit of erfc(z) exp(z²) / t for z up to 11, in falling powers of t - 1/2.
+_ERFC = [0.010664166, -0.06636979, 0.04639292, 0.097106434, -0.10291161]
+_ERFC += [-0.17200623, 0.14574026, 0.55894274, 0.68716097, 0.51079136]
+
+
+@pointwise("erfc")
+def _erfc(out: Out, x: Array, **_: Any) -> Array:
+    """Inductor's own for the CPU takes five times as long as its `erf`, and JAX's GELU needs it."""
+    if not x.is_cpu or x.dtype != torch.float32 or _has_slopes(x):
+        return torch.erfc(x)
+    t = (1 + x.abs() * 0.5).reciprocal()
+    centred, total = t - 0.5, _ERFC[0]
+    for coefficient in _ERFC[1:]:
+        total = centred * total + coefficient
+    tail = torch.exp(-(x * x)) * t * total
+    return torch.where(x < 0, 2 - tail, tail)
 
 
 @pointwise("fma", unless=lambda step: operand_type(step) == "float64")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +17,8 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 Variable: TypeAlias = Any
 """What stands for a value while Dynamo traces."""
+
+_OWN_GLOBAL = re.compile(r"G\['__import_crossgrad_dot_\w+'\](\.(?!SITES|torch)\w+)*(\[\d+\])?")
 
 
 def ask(function: Callable[..., Sequence[Any]], *arguments: Any) -> list[Any]:
@@ -108,6 +112,27 @@ def guard_code(arguments: str, check: Callable[..., bool], why: str) -> None:
         builder.add_python_lambda_leaf_guard_to_root([f"___holds({arguments})"], [why], scope)
 
     install_guard(ShapeEnvSource().make_guard(wrapped_call))
+
+
+def drop_own_guards() -> None:
+    """Dynamo would check crossgrad's own functions and constants on each step of this graph."""
+    output = InstructionTranslator.current_tx().output
+
+    def drop(_: object) -> None:
+        for each in list(output.guards):
+            if _is_fixed(each.name):
+                output.guards.inner.discard(each)
+
+    output.add_graph_finalizer(drop)
+
+
+def _is_fixed(code: str) -> bool:
+    if not _OWN_GLOBAL.fullmatch(code):
+        return False
+    is_constant = code.rpartition(".")[2].isupper() and isinstance(
+        value_of(code), int | str | tuple
+    )
+    return is_constant or isinstance(value_of(code), type | types.FunctionType | types.ModuleType)
 
 
 class Origin(NamedTuple):

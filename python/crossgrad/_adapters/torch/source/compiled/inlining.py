@@ -66,6 +66,7 @@ def plan(
     else:
         why = f"{site.name}: something that the fused body reads has changed"
         dynamo.guard_code("", _Guard(call, fusion), why)
+        dynamo.drop_own_guards()
     return True
 
 
@@ -153,7 +154,7 @@ class _Guard:
         self._known = self._state()
 
     def _state(self) -> list[object]:
-        settings = self._target.settings(), self._target._tracer(self._device).settings
+        settings = self._target.settings(), type(self._fusion.tracer)(self._device).settings
         return [settings, *[read() for read in self._readers]]
 
 
