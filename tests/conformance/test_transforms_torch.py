@@ -58,18 +58,24 @@ def check(transform, fn, namespace):
     assert_close(transform(namespace, fn, TORCH.array(X), TORCH.array(W)), expected)
 
 
-@cells(SECTION, "{transform}", FROM_TORCH, transform=FUNCTIONAL)
+@cells(SECTION, "{transform}", FROM_TORCH, transform=FUNCTIONAL, fused="on request")
 def test_functional_transforms(source, target, transform):
     check(transform, wrapped_curve(source, target), TORCH.module.func)
 
 
-@cells(SECTION, "`func.hessian`", FROM_TORCH, limits=FIRST_ORDER)
+@cells(SECTION, "`func.hessian`", FROM_TORCH, limits=FIRST_ORDER, fused="on request")
 def test_hessian(source, target):
     hessian = lambda func, fn, x, w: func.hessian(loss(fn))(x, w)
     check(hessian, wrapped_curve(source, target), TORCH.module.func)
 
 
-@cells(SECTION, "`create_graph=True`, then `backward`", FROM_TORCH, limits=FIRST_ORDER)
+@cells(
+    SECTION,
+    "`create_graph=True`, then `backward`",
+    FROM_TORCH,
+    limits=FIRST_ORDER,
+    fused="on request",
+)
 def test_a_gradient_penalty(source, target):
     def penalty(torch, fn, x, w):
         out = fn(x.requires_grad_(), w.requires_grad_())
@@ -114,7 +120,7 @@ AUTOGRAD = {
 }
 
 
-@cells(SECTION, "{transform}", FROM_TORCH, transform=AUTOGRAD)
+@cells(SECTION, "{transform}", FROM_TORCH, transform=AUTOGRAD, fused="on request")
 def test_autograd_features(source, target, transform):
     if PUBLIC_ONLY and transform is jvp_by_two_vjps and target in (DRJIT, *RULE_TARGETS):
         with refused(NotImplementedError, "private entry points", "Use torch.func.jvp"):
@@ -123,7 +129,7 @@ def test_autograd_features(source, target, transform):
     check(transform, wrapped_curve(source, target), TORCH.module)
 
 
-@cells(SECTION, "Autocast", from_source(TORCH, pairs=PAIRS))
+@cells(SECTION, "Autocast", from_source(TORCH, pairs=PAIRS), fused="on request")
 def test_autocast(source, target):
     def step(square):
         matrix = TORCH.array(ramp(3, 3)).requires_grad_()
@@ -146,17 +152,17 @@ def check_compiled(fn, sizes, **options):
         assert_close([out, TORCH.module.autograd.grad(out, leaves, TORCH.seeds(out))], expected)
 
 
-@cells(SECTION, "`torch.compile(fullgraph=True)`, dynamic shapes", FROM_TORCH)
+@cells(SECTION, "`torch.compile(fullgraph=True)`, dynamic shapes", FROM_TORCH, fused="on request")
 def test_dynamic_shapes(source, target):
     check_compiled(wrapped_curve(source, target), [2, 4, 5], dynamic=True)
 
 
-@cells(SECTION, "`torch.compile(fullgraph=True)`, Inductor", FROM_TORCH)
+@cells(SECTION, "`torch.compile(fullgraph=True)`, Inductor", FROM_TORCH, fused="on request")
 def test_inductor(source, target):
     check_compiled(wrapped_curve(source, target), [2, 2], backend="inductor")
 
 
-@directions(FROM_TORCH)
+@directions(FROM_TORCH, fused="on request")
 def test_compiled_calls_without_gradients(source, target):
     wrapped = wrapped_curve(source, target)
     compiled = TORCH.compile(lambda x, w: wrapped(w=w, x=x) + 1)
@@ -167,7 +173,13 @@ def test_compiled_calls_without_gradients(source, target):
 COMPILED = {name: FUNCTIONAL[name] for name in ("`func.grad`", "`func.jvp`", "`vmap` of `grad`")}
 
 
-@cells(SECTION, "`torch.func` inside `torch.compile`", FROM_TORCH, transform=COMPILED)
+@cells(
+    SECTION,
+    "`torch.func` inside `torch.compile`",
+    FROM_TORCH,
+    transform=COMPILED,
+    fused="on request",
+)
 def test_transforms_inside_compiled_code(source, target, transform):
     wrapped, func = wrapped_curve(source, target), TORCH.module.func
     compiled = TORCH.compile(lambda x, w: transform(func, wrapped, x, w))
