@@ -24,7 +24,7 @@ def _amount(samples, unit):
 
 
 def _title(row, figure=None):
-    title = row["name"].partition("/")[2].replace("-", " → ")
+    title = row["name"].partition("/")[2].replace("-", " → ").replace("/", ", ")
     return f"{title}, {figure['detail']}" if figure and figure["detail"] else title
 
 
@@ -37,11 +37,14 @@ def _lines(row):
             median, low, high = ratio(figure, baseline)
             goal, peer = baseline["goal"], baseline["peer"]
             met = goal is not None and (median >= goal if peer else median <= goal)
+            word = " faster" if peer else ""
+            if peer and median < 1:
+                median, low, high, word = 1 / median, 1 / high, 1 / low, " slower"
             yield [
                 *ours,
                 baseline["label"],
                 _amount(baseline["samples"], figure["unit"]),
-                f"{median:.2f}× faster" if peer else f"{median:.2f}×",
+                f"{median:.2f}×{word}",
                 f"{low:.2f} to {high:.2f}" if len(figure["samples"]) > 1 else "",
                 "" if goal is None else f"{'≥' if peer else '≤'} {goal:g}",
                 "" if goal is None else "yes" if met else "**no**",

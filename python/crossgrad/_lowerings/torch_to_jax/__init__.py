@@ -82,7 +82,8 @@ def run_steps(steps: Sequence[tuple[Step, list[Array]]], tracer: Any) -> list[li
 
     def run() -> Any:
         with jax.enable_x64(True):
-            return jax.device_get(jax.jit(each)([arrays for _, arrays in steps]))
+            compiled = jax.jit(each, compiler_options={"xla_backend_optimization_level": 0})
+            return jax.device_get(compiled([arrays for _, arrays in steps]))
 
     # A new thread is outside the caller's traces and meshes.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -48,7 +48,9 @@ class Comparison:
         return is_new
 
     def see(self, step: Step, operands: list[Array], results: list[Array]) -> None:
-        operands, results = samples.on_host(operands), samples.on_host(results)
+        # No step of such a program writes to an array.
+        copy = self._leg.tracer.device is not None or None
+        operands, results = samples.on_host(operands, copy), samples.on_host(results, copy)
         self._pending.append((step, operands, results))
         self._bytes += sum(array.nbytes for array in operands + results if array is not None)
         if self._bytes > _BYTES_AT_ONCE:
@@ -67,7 +69,7 @@ class Comparison:
             if differs and not self._agrees_afresh(step, arrays):
                 cause = f"the rule for {step.operator} gives another result than the operator"
                 raise blame.refusal(cause, step.line, "correct it with crossgrad.register_lowering")
-            if samples.are_finite(expected, np.any):
+            if samples.are_finite(expected, any):
                 passed.add(self._key(step))
 
     def _key(self, step: Step) -> Hashable:

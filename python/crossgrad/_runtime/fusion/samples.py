@@ -55,9 +55,9 @@ def handed_to(leg: Leg, array: Any) -> Array:
         return leg.tracer.placed(_core.convert(array, leg.framework, True))
 
 
-def on_host(arrays: Sequence[Array]) -> list[Any]:
-    copies: list[Any] = _core.convert(list(arrays), registry.resolve("numpy", "target"), True)
-    return copies
+def on_host(arrays: Sequence[Array], copy: bool | None = True) -> list[Any]:
+    found: list[Any] = _core.convert(list(arrays), registry.resolve("numpy", "target"), copy)
+    return found
 
 
 def _widened(array: Any) -> Any:
@@ -71,13 +71,25 @@ def has_subnormals(array: Any) -> bool:
     return bool(((array != 0) & (np.abs(array) < np.finfo(array.dtype).tiny)).any())
 
 
+def _pieces(*arrays: Any) -> Iterator[Any]:
+    """Side by side, and small enough to stay in the cache: a model's arrays are large."""
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    with np.nditer([*map(_widened, arrays)], flags, buffersize=1 << 15) as pieces:
+        yield from pieces
+
+
 def largest(array: Any) -> float:
-    array = _widened(array)
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+    def of(sizes: Any) -> Any:
+        return top if np.isfinite(top := sizes.max()) else sizes[np.isfinite(sizes)].max(initial=0)
+
+    return float(max((of(np.abs(piece)) for piece in _pieces(array)), default=0))
 
 
-def are_finite(arrays: Sequence[Any], of_each: Any = np.all) -> bool:
-    return all(of_each(np.isfinite(_widened(array))) for array in arrays if array is not None)
+def are_finite(arrays: Sequence[Any], of_each: Any = all) -> bool:
+    """With `any`, one finite entry in each array is enough."""
+    present = (array for array in arrays if array is not None)
+    reduce = np.all if of_each is all else np.any
+    return all(of_each(reduce(np.isfinite(piece)) for piece in _pieces(x)) for x in present)
 
 
 def agree(found: Any, expected: Any, floor: float = 0) -> bool:
@@ -88,7 +100,10 @@ def agree(found: Any, expected: Any, floor: float = 0) -> bool:
     if not Spec((), expected.dtype).inexact:
         return bool(np.array_equal(found, expected))
     tolerance = _TOLERANCES.get(expected.dtype.name, _TOLERANCE)
-    found, expected = _widened(found), _widened(expected)
     # XLA flushes subnormal numbers to zero.
-    slack = tolerance * largest(expected) + floor + np.finfo(expected.dtype).tiny
-    return bool(np.allclose(found, expected, rtol=0, atol=slack, equal_nan=True))
+    slack = tolerance * largest(expected) + floor + np.finfo(_widened(expected).dtype).tiny
+    with np.errstate(all="ignore"):
+        return all(
+            np.abs(a - b).max() <= slack or np.allclose(a, b, 0, slack, equal_nan=True)
+            for a, b in _pieces(found, expected)
+        )
