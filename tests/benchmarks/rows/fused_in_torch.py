@@ -6,7 +6,7 @@ from harness import Baseline, Figure, Row, Step, require_equal, time_steps
 from kits import kit
 
 GOAL = 1.15
-BODIES = {"small": bodies.small, "layers": bodies.layers, "small-block": bodies.small_block}
+BODIES = {"small": bodies.small, "layers": bodies.layers, "small block": bodies.small_block}
 
 
 def measure(settings, name):
