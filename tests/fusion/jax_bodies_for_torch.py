@@ -91,7 +91,7 @@ def assert_as_jax(function, body, *tensors):
     seed = np.cos(ramp(*found.shape))
     gradients = torch.autograd.grad(found, tensors, placed(seed), materialize_grads=True)
     with exactly():
-        expected, pullback = jax.vjp(body, *(x.numpy(force=True) for x in tensors))
+        expected, pullback = jax.vjp(jax.jit(body), *(x.numpy(force=True) for x in tensors))
         assert_close([found, *gradients], [expected, *pullback(seed)])
 
 

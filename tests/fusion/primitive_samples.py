@@ -214,7 +214,9 @@ def main():
     groups = [GROUPS[name] for name in options.groups]
     if options.most:
         groups = [random.Random(0).sample(g, min(len(g), options.most)) for g in groups]
-    counts, primitives = sweep([sample for group in groups for sample in group])
+    samples = [sample for group in groups for sample in group]
+    print(f"{len(samples)} of {sum(map(len, GROUPS.values()))} samples", flush=True)
+    counts, primitives = sweep(samples)
     fused, refused = primitives["fused"], primitives["refused"] - primitives["fused"]
     print(
         f"JAX {jax.__version__} in torch {torch.__version__} on {DEVICE}, samples: {dict(counts)}"

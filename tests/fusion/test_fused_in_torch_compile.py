@@ -1,7 +1,6 @@
 """Fused JAX bodies under `torch.compile`."""
 
 import dataclasses
-import types
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +33,11 @@ from support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo", "quick_collections")
 RATE = 2.0
+
+
+class Options:
+    def __init__(self, **values):
+        vars(self).update(values)
 
 
 def compiled(function, backend="aot_eager", fullgraph=True, **options):
@@ -138,7 +142,7 @@ def test_a_method_follows_its_module_and_is_not_traced_again_for_a_step():
 
 
 def test_nothing_that_the_body_reads_is_stale(monkeypatch):
-    options, table, factor = types.SimpleNamespace(flag=False), np.ones(5000, "float32"), 1.0
+    options, table, factor = Options(flag=False), np.ones(5000, "float32"), 1.0
     rates = {}
 
     def body(x):
@@ -173,7 +177,7 @@ def test_a_numpy_argument_is_never_stale():
 
 
 def test_the_body_sees_what_the_compiled_function_has_assigned():
-    options = types.SimpleNamespace(rate=0.0)
+    options = Options(rate=0.0)
     function = fuse(lambda x: x * options.rate)
 
     def twice(x, rate):
@@ -188,7 +192,7 @@ def test_the_body_sees_what_the_compiled_function_has_assigned():
 
 
 def test_a_tensor_of_the_graph_never_becomes_a_constant():
-    options = types.SimpleNamespace(shift=None)
+    options = Options(shift=None)
     function = fuse(lambda x: x + options.shift.numpy())
 
     def shifted(x):

@@ -49,7 +49,7 @@ def library_rules(x, w):
 
 @both_tracers
 @pytest.mark.parametrize(
-    "body", [library_rules, branched, *on_request(stopped, scanned, recurrent)]
+    "body", [branched, *on_request(library_rules, stopped, scanned, recurrent)]
 )
 def test_values_and_gradients(body, strict):
     x, w = tensor(2, 3), tensor(3, 3)

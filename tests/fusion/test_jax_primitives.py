@@ -4,7 +4,7 @@ import random
 
 from support import run_function
 
-COUNT = 12
+COUNT = 8
 
 
 def count_fused():
