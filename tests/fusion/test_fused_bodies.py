@@ -199,6 +199,21 @@ def test_an_index_that_torch_refuses_gives_nan_in_its_own_row(body, bad):
     assert np.isnan(rows[1]).all()
 
 
+def test_ties_are_sorted_in_some_order():
+    groups = np.random.default_rng(0).integers(0, 3, 500, "int32")
+    order = np.asarray(fuse(torch.argsort)(groups))
+    assert_same([np.sort(order), groups[order]], [np.arange(500, dtype="int32"), np.sort(groups)])
+
+
+def test_a_row_is_put_where_a_mask_says():
+    def body(x):
+        table = x[:, None] * x
+        table[x > 0] = torch.arange(4.0, device=x.device)
+        return table
+
+    assert_close(jax.jacrev(fuse(body))(X), torch.func.jacrev(body)(torch.tensor(X)))
+
+
 def test_a_float64_result_needs_the_64_bit_mode():
     with pytest.raises(TypeError, match="jax_enable_x64"):
         fuse(lambda x: x.double())(X)

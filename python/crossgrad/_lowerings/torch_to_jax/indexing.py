@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,10 +60,12 @@ def _index_put(
     values = cast(values, out.dtype)
     if any(map(_is_mask, indices)):
         *skipped, mask = indices
-        if values.size != 1 or any(index is not None for index in skipped):
+        rest = x.ndim - mask.ndim - len(skipped)
+        row = values.shape[max(values.ndim - rest, 0) :]
+        if values.size != math.prod(row) or any(index is not None for index in skipped):
             return NotImplemented
-        mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim - len(skipped)))
-        return jnp.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+        mask, values = mask.reshape(mask.shape + (1,) * rest), values.reshape(row)
+        return jnp.where(mask, x + values if accumulate else values, x)
     target = x.at[_place(out, x, indices)]
     return target.add(values) if accumulate else target.set(values)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._protocol import Array
-from .table import RULES, Out, axes_of, axis_of, cast, qualified, rule, working
+from .table import AMBIGUOUS, RULES, Out, axes_of, axis_of, cast, qualified, rule, working
 
 
 def _reduce(function: Callable[..., Array], out: Out, x: Array, dim: Any = None, *_: Any) -> Array:
@@ -113,6 +113,10 @@ def _softmax_or_zeros(out: Out, x: Array, dim: int, _: Any = None) -> Array:
 @rule("_log_softmax")
 def _log_softmax(out: Out, x: Array, dim: int, _: bool) -> Array:
     return jax.nn.log_softmax(cast(x, working(out.dtype)), axes_of(x, dim))
+
+
+# torch leaves the order of ties open. The values are read at the indices, and so vouch for them.
+AMBIGUOUS.update({f"aten.{name}": (1,) for name in ("sort", "topk", "kthvalue", "median")})
 
 
 @rule("sort")
