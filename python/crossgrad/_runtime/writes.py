@@ -43,7 +43,8 @@ class GuardedPass:
         # Rules get copies of their seeds anyway, and the run's own primals.
         self.is_rule = not hasattr(self.target, "_may_write_seeds")
         self.written = None if self.known is None else self.known.primals
-        if self.written is None and not (self.is_rule or self.target._runs_users_rules(primals)):
+        runs_rules = getattr(self.target, "_runs_users_rules", None)
+        if self.written is None and runs_rules is not None and not runs_rules(primals):
             self.written = []
         self.is_telling = self.is_rule or not is_first_run
         self.spares = {

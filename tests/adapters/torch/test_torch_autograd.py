@@ -186,28 +186,36 @@ def test_only_tracked_inputs_need_a_rule():
     assert_close(func.jacrev(product)(x, w), w.diag())
 
 
-def test_weights_that_a_nested_body_closes_over_under_vmap():
-    weight = torch.nn.Parameter(torch.tensor(2.0))
-    inner = cg.wrap("drjit", "torch")(lambda x: x * weight)
+# A tuple's weight cannot be passed across, and is reached through an anchor.
+@pytest.mark.parametrize("holder", [list, tuple])
+def test_weights_that_a_nested_body_closes_over_under_vmap(holder):
+    weights = holder([torch.nn.Parameter(torch.tensor(2.0))])
+    inner = cg.wrap("drjit", "torch")(lambda x: x * weights[0])
     batched, x = torch.vmap(cg.wrap("torch", "drjit")(lambda x: inner(x * x))), torch.ones(2, 3)
-    with pytest.raises(NotImplementedError, match="weights that the body closes over"):
-        batched(x)
-    batched(x.requires_grad_()).sum().backward()
-    assert weight.grad == 6
+    if holder is tuple:
+        with pytest.raises(NotImplementedError, match="weights that the body closes over"):
+            batched(x)
+        x.requires_grad_()
+    batched(x).sum().backward()
+    assert weights[0].grad == 6
 
 
-def test_weights_that_a_nested_body_closes_over_beside_a_tangent():
-    weight = torch.nn.Parameter(torch.tensor([2.0, 3.0]))
-    inner = cg.wrap("drjit", "torch")(lambda x: x.flip(0) * weight)
+@pytest.mark.parametrize("holder", [list, tuple])
+def test_weights_that_a_nested_body_closes_over_beside_a_tangent(holder):
+    weights = holder([torch.nn.Parameter(torch.tensor([2.0, 3.0]))])
+    inner = cg.wrap("drjit", "torch")(lambda x: x.flip(0) * weights[0])
     outer, x = cg.wrap("torch", "drjit")(lambda x: inner(x * x)), torch.tensor([1.0, 4.0])
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.tensor([1.0, -1.0]))
         out, tangent = forward_ad.unpack_dual(outer(dual))
-        with pytest.raises(NotImplementedError, match="weights that the body closes over"):
-            torch.vmap(outer)(dual[None])
+        if holder is tuple:
+            with pytest.raises(NotImplementedError, match="weights that the body closes over"):
+                torch.vmap(outer)(dual[None])
+        else:
+            assert forward_ad.unpack_dual(torch.vmap(outer)(dual[None]))[1].tolist() == [[-16, 6]]
     assert tangent.tolist() == [-16, 6]
     out.backward(torch.tensor([1.0, 5.0]))
-    assert weight.grad.tolist() == [16, 5]
+    assert weights[0].grad.tolist() == [16, 5]
 
 
 def noise(draw):

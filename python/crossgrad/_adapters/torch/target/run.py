@@ -291,19 +291,19 @@ def _pull(
     create_graph: bool,
     keep_graph: bool = True,
 ) -> Derivatives:
-    roots, seeds = _seeded(outputs, seeds)
+    roots, given = _seeded(outputs, seeds)
     if create_graph:
-        seeds = tuple(map(_ordinary, seeds))
+        given = tuple(map(_ordinary, given))
     chosen = tuple(itertools.compress(inputs, wrt))
     if not roots or not chosen:
         return [None] * len(inputs)
     try:
-        gradients = iter(_engine(roots, seeds, chosen, create_graph, keep_graph))
+        gradients = iter(_engine(roots, given, chosen, create_graph, keep_graph))
     except RuntimeError as error:
         if not create_graph or not refuses_write(error):
             raise
         # A rule may write to its seed, but not to one that is a tracked leaf.
-        gradients = iter(_engine(roots, tuple(seed.clone() for seed in seeds), chosen, True))
+        gradients = iter(_engine(roots, tuple(seed.clone() for seed in given), chosen, True))
     return [_dense(next(gradients)) if flag else None for flag in wrt]
 
 
