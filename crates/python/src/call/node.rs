@@ -144,6 +144,13 @@ pub fn only<T>(mut derivatives: Vec<Option<T>>, mask: &[bool]) -> Vec<Option<T>>
     derivatives
 }
 
+/// A run's inputs and outputs in the target.
+pub struct Exposed {
+    pub arrays: Vec<Py<PyAny>>,
+    /// Whether the body had copies of the inputs, on which a derivative's write would not show.
+    pub is_first: bool,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -153,11 +160,4 @@ mod tests {
         assert_eq!(only(vec![Some(1), Some(2)], &[true, false, true]), [Some(1), None, None]);
         assert_eq!(only(vec![Some(1), Some(2)], &[true]), [Some(1)]);
     }
-}
-
-/// A run's inputs and outputs in the target.
-pub struct Exposed {
-    pub arrays: Vec<Py<PyAny>>,
-    /// Whether the body had copies of the inputs, on which a derivative's write would not show.
-    pub is_first: bool,
 }
