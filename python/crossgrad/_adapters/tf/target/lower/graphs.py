@@ -145,7 +145,7 @@ def _forward(operation: Any) -> Any:
         return has_scope, f"_{other.type}Grad" in rules, is_near
 
     others = (x for x in operation.graph.get_operations() if not x.name.startswith(_BACKWARD))
-    best = max(others, key=likeness)
+    best = max(others, key=likeness, default=operation)
     return best if any(likeness(best)[:2]) else operation
 
 
