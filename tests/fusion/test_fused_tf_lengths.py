@@ -44,6 +44,7 @@ BODIES = {
     "two lengths": (attention, "b, 2, 3", "b, n, 3"),
     "convolution": (convolution, "b, 4, 4, 2", "3, 3, 2, 2"),
     "loop": (looped, "b, 3"),
+    "scan": (lambda x: tf.scan(lambda a, b: tf.sin(a) * b, tf.transpose(x)), "b, 3"),
     "parts": (lambda x: tf.concat([x[:, 1:] * x[0, :2], x[:, :2] ** 2], 0), "b, 3"),
     "gather": (lambda x: tf.gather(x, [2, 0, 2], axis=1) * x, "b, 3"),
     "ones": (lambda x: tf.ones(tf.shape(x)) / (2 + tf.reduce_max(x * x, 0)), "b, 3"),
@@ -79,7 +80,7 @@ THRESHOLDS = {
 }
 
 
-@pytest.mark.parametrize("name", THRESHOLDS)
+@pytest.mark.parametrize("name", some(THRESHOLDS, "long slice", "minimum", "fixed index"))
 def test_a_body_that_treats_some_lengths_apart_is_refused(name):
     body, words = THRESHOLDS[name]
     with pytest.raises(cg.FusionError, match=f"(?s)cannot be fused.*{words}"):

@@ -253,5 +253,7 @@ def test_the_check_names_the_operation_whose_rule_is_wrong(fault, monkeypatch):
     monkeypatch.setattr(rules, "passed", set())
     # Only the backward pass has a cosine, whose share is too small to show at the ends.
     fused = fuse(lambda x: tf.reduce_sum(x * x + 1e-4 * tf.sin(x)))
-    with pytest.raises(cg.FusionError, match=r"(?s)rule for Cos .*1e-4 \* tf.sin"):
+    with pytest.raises(
+        cg.FusionError, match=r"(?s)rule for Cos .*operator\. Use route.*1e-4 \* tf.sin"
+    ):
         jax.grad(fused)(ramp(3, 3))

@@ -190,4 +190,7 @@ class Lowering(Protocol):
         """
 
     def register(self, operator: object, rule: Callable[..., Any]) -> None:
-        """Adds a user's rule, or raises `TypeError` for what is no operator."""
+        """Adds a user's rule, or raises `TypeError` for what is no operator.
+
+        A lowering that takes no rules lacks it.
+        """

@@ -6,7 +6,7 @@ import concurrent.futures
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -35,10 +35,6 @@ _LIMITS = {"max": jax.core.max_dim, "min": jax.core.min_dim}
 
 _settings: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
 """The setting that leaves the caller of a program only 32 bits."""
-
-
-def register(operator: object, rule: Callable[..., Any]) -> None:
-    raise TypeError(f"TensorFlow's operations take no rules, and {operator!r} is one of them.")
 
 
 def refuse_overflow(program: Program, setting: str) -> None:

@@ -68,7 +68,9 @@ class Comparison:
                 raise blame.refusal(cause, step.line, "scale the numbers up")
             if differs and not self._agrees_afresh(step, arrays):
                 cause = f"the rule for {step.operator} gives another result than the operator"
-                raise blame.refusal(cause, step.line, "correct it with crossgrad.register_lowering")
+                takes_rules = hasattr(self._leg.lowering, "register")
+                remedy = "correct it with crossgrad.register_lowering" if takes_rules else None
+                raise blame.refusal(cause, step.line, remedy)
             if samples.are_finite(expected, any):
                 passed.add(self._key(step))
 

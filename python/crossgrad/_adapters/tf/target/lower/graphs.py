@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from ....._protocol import Array
 from ....._protocol.fusion import FusionError
 from ....._runtime.fusion import blame
 from ... import private
+from . import derivatives
 
 Place: TypeAlias = tuple[str, int]
 """A node or an argument, and which of its results."""
@@ -79,7 +81,10 @@ class Function:
         # A gradient may have made this version of the function, without a graph of the same nodes.
         with contextlib.suppress(AttributeError, KeyError):
             frames = _forward(graph.get_operation_by_name(name)).traceback or ()
-            line = blame.line_in_files((f.filename, f.lineno, f.name) for f in list(frames)[::-1])
+            stack = ((f.filename, f.lineno, f.name) for f in list(frames)[::-1])
+            # What lies outside a backward pass is the caller's code.
+            inside = itertools.takewhile(lambda frame: frame[0] != derivatives.__file__, stack)
+            line = blame.line_in_files(inside)
         return line or (self.caller.line if self.caller else "")
 
 

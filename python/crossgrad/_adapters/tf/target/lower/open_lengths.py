@@ -26,12 +26,13 @@ from .substitutes import sliced_axes
 _ARITHMETIC = (
     "Add AddV2 AddN Sub Mul Neg Prod Sum RealDiv Reciprocal Pack Unpack ConcatV2 ConcatOffset "
     "DynamicStitch Reshape ExpandDims Squeeze Transpose Tile Fill BroadcastTo BroadcastArgs "
-    "BroadcastGradientArgs Range ZerosLike OnesLike Shape ShapeN Size Rank EnsureShape Assert"
+    "BroadcastGradientArgs Range ZerosLike OnesLike Shape ShapeN Size Rank EnsureShape Assert "
+    "OptionalFromValue"
 )
-_SELECTIONS = "StridedSlice Slice GatherV2 ReverseV2"
+_ONLY_FIRST = "StridedSlice Slice GatherV2 ReverseV2 TensorListReserve EmptyTensorList"
 _HAS_NO_THRESHOLD: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_ARITHMETIC.split(), lambda *_: True),
-    **dict.fromkeys(_SELECTIONS.split(), lambda _, varying, *x: not any(varying[1:])),
+    **dict.fromkeys(_ONLY_FIRST.split(), lambda _, varying, *x: not any(varying[1:])),
     **dict.fromkeys(("Equal", "NotEqual"), lambda _, varying, x, y: np.all(x == y)),
     "Cast": lambda node, *_: node["SrcT"].is_integer or node["DstT"].is_floating,
     "FloorDiv": lambda _, varying, x, y: np.all(x % y == 0),

@@ -18,6 +18,11 @@ from .graphs import Graph, Node
 
 _MOST_NODES = 20_000
 """In all rounds of all loops. Made-up data may never end one."""
+_MEANINGFUL = {
+    **dict.fromkeys(walks.AMBIGUOUS, 1),
+    **{f"FusedBatchNorm{version}": 3 for version in ("", "V2", "V3")},
+}
+"""How many results of an operation mean the same under XLA, where not all do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Kernel:
         attributes = [value.SerializeToString() for value in node.attributes.values()]
         contents = [(n, x.shape, x.tobytes()) for n, x in constants.items()]
         digest = hashlib.blake2b(repr((node.op, attributes, contents)).encode()).digest()
-        count = 1 if node.op in walks.AMBIGUOUS else len(node.dtypes)
+        count = _MEANINGFUL.get(node.op, len(node.dtypes))
         kept = tuple(n for n in range(count) if (node.name, n) in node.function.read)
         return cls(node, constants, kept, is_compiled, digest)
 
