@@ -237,6 +237,17 @@ def test_tracing_leaves_no_symbol_and_takes_no_draw():
     assert_close(body(tf.constant(X)), X * table)
 
 
+def test_a_body_that_remembers_its_last_argument_is_refused():
+    last = {}
+
+    def body(x):
+        before, last["x"] = last.get("x", x), x * 2
+        return x + before
+
+    with pytest.raises(cg.FusionError, match="its previous call has stored"):
+        fuse(body)(X)
+
+
 def test_products_keep_their_precision():
     with jax.default_matmul_precision("bfloat16"):
         text = jax.jit(fuse(lambda x: x @ x)).lower(ramp(3, 3)).as_text()

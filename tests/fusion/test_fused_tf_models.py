@@ -131,5 +131,5 @@ def test_a_write_to_a_trained_weight_gives_nan_and_a_warning():
             return x * self.scale.assign_sub(0.5)
 
     net = cg.wrap_module(Decaying(), "jax", route="fused")
-    with pytest.warns(match='assigned to the weight "scale"'):
+    with pytest.warns(match="assigned to the weight.*scale"):
         assert np.isnan(net.apply(net.params, net.state, ramp(3))[0]).all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from ....._protocol.fusion import AnySpec, Program, Size, Step, Tracer, Value, W
 from ....._runtime.fusion import blame, programs, rules, samples
 from ...tapes import isolated
 from .. import tracing
-from . import kernels, open_lengths, variables, walks
+from . import captures, kernels, open_lengths, variables, walks
 from .derivatives import derived
 from .graphs import Graph
 from .nests import is_known
@@ -54,10 +55,7 @@ class TensorFlowTracer(Tracer):
             cause = "Python reads a value that depends on the data, as an `if` does"
             remedy = "use tf.where or tf.cond, have tf.function convert the body"
             raise blame.refusal(cause, blame.line_of(error), remedy) from error
-        if any(map(tf.is_symbolic_tensor, concrete.captured_inputs)):
-            cause = "it closes over a tensor of another graph"
-            raise blame.refusal(cause, "", "pass the tensor as an argument")
-        whole = Whole(Graph(concrete))
+        whole = Whole(Graph(concrete), list(map(captures.value_of, concrete.captured_inputs)))
         results = list(map(Value, _result_specs(whole, specs)))
         return Program(inputs, {}, [Step(whole, tuple(inputs), {}, results, "")], results)
 
@@ -106,7 +104,7 @@ class TensorFlowTracer(Tracer):
         # No node tells alone whether the lists are right.
         if isinstance(whole, Whole) and not whole.is_flat and whole.graph.has_lists:
             flat = [flattened(results)]
-            step = step_of(Whole(whole.graph, is_flat=True), inputs, flat)
+            step = step_of(dataclasses.replace(whole, is_flat=True), inputs, flat)
             if witness.wants(step):
                 witness.see(step, inputs, flat)
         return results

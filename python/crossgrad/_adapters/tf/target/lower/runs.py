@@ -30,6 +30,7 @@ class Whole:
     """The operator of a program's only step."""
 
     graph: Graph
+    captured: list[Array] = dataclasses.field(compare=False)
     is_flat: bool = False
     """Whether its results are one vector, in which those that cancel are measured by the others."""
 
@@ -37,9 +38,7 @@ class Whole:
         return "a loop or a TensorArray"
 
     def apply(self, walk: walks.Walk, arrays: list[Array]) -> list[Array]:
-        results = walk.call(
-            self.graph.main, [*arrays, *map(_known, self.graph.concrete.captured_inputs)]
-        )
+        results = walk.call(self.graph.main, [*arrays, *self.captured])
         return [flattened(results)] if self.is_flat else results
 
 
@@ -47,10 +46,6 @@ def flattened(results: list[Array]) -> Array:
     parts = [tf.math.imag(x) for x in results if tf.as_dtype(x.dtype).is_complex]
     parts += [tf.math.real(x) if tf.as_dtype(x.dtype).is_complex else x for x in results]
     return tf.concat([tf.reshape(tf.cast(x, tf.float32), [-1]) for x in parts], 0)
-
-
-def _known(captured: Array) -> Array:
-    return captured if captured.dtype == tf.resource else np.asarray(captured)
 
 
 @dataclasses.dataclass(frozen=True)
