@@ -105,12 +105,13 @@ def flat_function(sample, arguments):
 def both_passes(function, seeds, *arrays):
     def of_tracked(tracked):
         results = function(*(tracked.get(n, x) for n, x in enumerate(arrays)))
-        return {n: results[n] for n in seeds}, results
+        return {n: results[n] for n in seeds}
 
     tracked = {n: x for n, x in enumerate(arrays) if is_tracked(x)}
-    _, pull, results = jax.vjp(of_tracked, tracked, has_aux=True)
+    pull = jax.vjp(of_tracked, tracked)[1]
     (gradients,) = pull({n: seed.conj() for n, seed in seeds.items()})
-    return results, {n: gradient.conj() for n, gradient in gradients.items()}
+    # Under a derivative, eigh reads both triangles.
+    return function(*arrays), {n: gradient.conj() for n, gradient in gradients.items()}
 
 
 def in_jax(function, arrays):
