@@ -73,7 +73,7 @@ def bind(op: Fused, arrays: Sequence[Array], maps: Maps = ()) -> list[Array]:
     tracked = watched(inputs)
     if tf.executing_eagerly():
         with unrecorded(inputs, True) as operands:
-            outputs = _compiled(op, maps, tuple(x.shape for x in inputs))(*operands)
+            outputs: list[Array] = _compiled(op, maps, tuple(x.shape for x in inputs))(*operands)
     else:
         outputs = Node(op, maps).emit(inputs)
     if not any(tracked):

@@ -144,7 +144,7 @@ def _most_rounds(node: Node, state: State, growth: list[int]) -> int:
             if not _folded(condition, values, {0}).get(0, True):
                 return rounds
             values, before = _folded(body, values, counters), values
-            if all(np.array_equal(x, values.get(n)) for n, x in before.items()):
+            if all(n in values and np.array_equal(x, values[n]) for n, x in before.items()):
                 break
     cause = "its derivative keeps each round of a loop, and nothing tells how many there can be"
     raise node.refusal(cause, "give tf.while_loop a maximum_iterations")

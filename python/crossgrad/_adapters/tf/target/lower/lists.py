@@ -156,6 +156,10 @@ def _added(first: Any, second: Any) -> Any:
     return nests.mapped(add, *(nests.conformed(template, x) for x in (first, second)))
 
 
+def _zeros_like(_: Node, nest: Any) -> list[Any]:
+    return [nests.mapped(lambda x: x if nests.is_exact(x) else tf.zeros_like(x), nest)]
+
+
 def _contents(node: Node, optional: Any) -> list[Any]:
     if optional is not None:
         return list(optional)
@@ -190,9 +194,7 @@ RULES: dict[str, Callable[..., list[Any]]] = {
 
 ON_VARIANTS: dict[str, Callable[..., list[Any]]] = {
     "AddN": lambda _, *terms: [functools.reduce(_added, terms)],
-    "ZerosLike": lambda _, x: [
-        nests.mapped(lambda y: y if nests.is_exact(y) else tf.zeros_like(y), x)
-    ],
+    "ZerosLike": _zeros_like,
     "FakeParam": lambda _: [None],
 }
 """For operations that also make plain tensors."""

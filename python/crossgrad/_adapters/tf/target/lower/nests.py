@@ -55,7 +55,8 @@ def mapped(convert: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """`convert` of each array or spec in `nest`, and of what the others have in its place."""
     if isinstance(nest, Items):
         parts = [(x.rows, x.length) if x else None for x in (nest, *others)]
-        return Items(*mapped(convert, *parts), nest.capacity, nest.bound)
+        rows, length = mapped(convert, *parts)
+        return Items(rows, length, nest.capacity, nest.bound)
     if isinstance(nest, tuple):
         columns = zip(nest, *(other or [None] * len(nest) for other in others), strict=True)
         return tuple(mapped(convert, *column) for column in columns)

@@ -5,7 +5,7 @@ That is right only if the graph treats every size alike. Whatever may have a thr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,15 +30,7 @@ _ARITHMETIC = (
     "OptionalFromValue"
 )
 _ONLY_FIRST = "StridedSlice Slice GatherV2 ReverseV2 TensorListReserve EmptyTensorList"
-_HAS_NO_THRESHOLD: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_ARITHMETIC.split(), lambda *_: True),
-    **dict.fromkeys(_ONLY_FIRST.split(), lambda _, varying, *x: not any(varying[1:])),
-    **dict.fromkeys(("Equal", "NotEqual"), lambda _, varying, x, y: np.all(x == y)),
-    "Cast": lambda node, *_: node["SrcT"].is_integer or node["DstT"].is_floating,
-    "FloorDiv": lambda _, varying, x, y: np.all(x % y == 0),
-    "Maximum": lambda _, varying, x, y: np.all(y == 1) and np.all(x >= 1),
-}
-"""For operations on sizes. Each takes a node, which of its inputs differ, and the inputs."""
+"""Only the first input of these may depend on an open length."""
 
 
 class Logged(Rewriting):
@@ -98,13 +90,27 @@ def _treats_alike(node: Node, samples: list[list[Any]]) -> bool:
     if all(map(is_known, first)):
         values = (map(np.unique, versions) for versions in zip(*samples))
         varying = [len({x.tobytes() for x in versions}) > 1 for versions in values]
-        holds = _HAS_NO_THRESHOLD.get(node.op, lambda *_: False)
-        return not any(varying) or all(holds(node, varying, *x) for x in samples)
+        return not any(varying) or all(_has_no_threshold(node, varying, x) for x in samples)
     if node.op.startswith(("Gather", "TensorScatter")) and is_known(first[1]):
         # The guard of fixed indices is folded, so they must fit the shortest array.
         shortest = [1 if flag else n for flag, n in zip(_open_axes(samples), first[0].shape)]
         return bool(np.all(GUARDS[node.op](node, np.broadcast_to(0, shortest), *first[1:])))
     return True
+
+
+def _has_no_threshold(node: Node, varying: list[bool], inputs: list[Array]) -> bool:
+    """For an operation on sizes, whose `varying` inputs differ between the samples."""
+    x, y = inputs[0], inputs[-1]
+    match node.op:
+        case "Equal" | "NotEqual":
+            return bool(np.all(x == y))
+        case "Cast":
+            return bool(node["SrcT"].is_integer or node["DstT"].is_floating)
+        case "FloorDiv":
+            return bool(np.all(x % y == 0))
+        case "Maximum":
+            return bool(np.all(y == 1) and np.all(x >= 1))
+    return node.op in _ARITHMETIC.split() + ([] if any(varying[1:]) else _ONLY_FIRST.split())
 
 
 def _open_axes(samples: list[list[Any]]) -> list[bool]:
