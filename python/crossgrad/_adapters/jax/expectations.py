@@ -252,7 +252,7 @@ def drops_dead_code(drop: Any) -> bool:
 
 def lowered_function(lowerings: Any, primitive: Any) -> Any:
     """What was given to `mlir.lower_fun` for a primitive, or `None`."""
-    rule = getattr(lowerings.get(primitive), "rule", None)
+    rule: Any = getattr(lowerings.get(primitive), "rule", None)
     if getattr(rule, "__qualname__", "").startswith("lower_fun."):
         return inspect.getclosurevars(rule).nonlocals["fun"]
     return None

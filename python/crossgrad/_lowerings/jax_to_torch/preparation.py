@@ -72,7 +72,7 @@ class _Builder:
         name, params = str(step.operator), step.operator.params
         line = blame.within(self._line, (*outer, step)[0].line)
         _require_types([*operands, *step.results], line)
-        rule, captured = USERS_RULES.get(step.operator.primitive), []
+        rule, captured = USERS_RULES.get(step.operator.primitive), list[Value]()
         if rule is None:
             if all(0 in value.spec.shape for value in step.results):
                 return [self._constant(y, np.zeros((), y.spec.dtype)) for y in step.results]
@@ -103,10 +103,10 @@ class _Builder:
 
     def _folded(self, step: Step) -> list[Value] | None:
         """Works out scalars and small tables of indices now, which JAX leaves to its compiler."""
-        given = [self.constants.get(value) for value in step.args]
+        given: list[Any] = [self.constants.get(value) for value in step.args]
         if not given or any(x is None for x in given) or step.operator.name in NESTING:
             return None
-        args, results = step.args, step.results
+        args, results = list(step.args), step.results
         are_scalars = not any(x.ndim for x in given)
         if are_scalars and step.operator.name in _REFILLING:
             return [self._constant(results[0], given[0])]

@@ -140,4 +140,4 @@ def _by_autograd(
     if not any(is_root):
         return list(map(torch.zeros_like, marked(inputs, wrt)))
     roots, given = marked(results, is_root), marked(seeds, is_root)
-    return torch.autograd.grad(roots, marked(leaves, wrt), given, materialize_grads=True)
+    return [*torch.autograd.grad(roots, marked(leaves, wrt), given, materialize_grads=True)]

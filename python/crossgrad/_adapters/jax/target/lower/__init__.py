@@ -140,7 +140,7 @@ def _program_of(closed: Any, line: str = "") -> Program:
     return program
 
 
-def _written_in_python(primitive: Any) -> Callable[..., Any] | None:
+def _written_in_python(primitive: Any) -> Any:
     """The function behind a primitive's lowering, or else the one that runs it eagerly."""
     if getattr(primitive, "to_lojax", None) and "hi_primitive" in primitive.name:
         return primitive.to_lojax

@@ -130,6 +130,7 @@ class _Guard:
     def __init__(self, call: _Call, fusion: Fusion) -> None:
         self._call, self._fusion = call, fusion
         self._target, self._device = fusion.body.target, fusion.tracer.device
+        self._new_tracer: Any = type(fusion.tracer)
         self._remember()
 
     def __call__(self) -> bool:
@@ -154,7 +155,7 @@ class _Guard:
         self._known = self._state()
 
     def _state(self) -> list[object]:
-        settings = self._target.settings(), type(self._fusion.tracer)(self._device).settings
+        settings = self._target.settings(), self._new_tracer(self._device).settings
         return [settings, *[read() for read in self._readers]]
 
 
