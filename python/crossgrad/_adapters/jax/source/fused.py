@@ -93,6 +93,9 @@ def _lower(ctx: Any, *operands: Any, op: Fused, maps: Maps) -> Any:
 
     for mapped in reversed(maps):
         function = jax.vmap(function, tuple(0 if flag else None for flag in mapped))
+    # Under `shard_map`, a loop's carry would have to vary over the mesh from its first value on.
+    alike = jax.core.ShapedArray((), np.float32).manual_axis_type
+    ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=alike) for aval in ctx.avals_in])
     # Inside, the program has the target's own 64-bit types.
     with jax.enable_x64(True):
         if not any(jax.export.is_symbolic_dim(n) for aval in ctx.avals_in for n in aval.shape):

@@ -195,6 +195,6 @@ RULES: dict[str, Callable[..., list[Any]]] = {
 ON_VARIANTS: dict[str, Callable[..., list[Any]]] = {
     "AddN": lambda _, *terms: [functools.reduce(_added, terms)],
     "ZerosLike": _zeros_like,
-    "FakeParam": lambda _: [None],
+    "FakeParam": lambda *_: [None],
 }
 """For operations that also make plain tensors."""
