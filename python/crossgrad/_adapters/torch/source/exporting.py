@@ -18,6 +18,9 @@ from ...._protocol.fusion import AnySpec, Fused, FusionError
 from ...._runtime import registry
 from ...._runtime.derivatives import marked, spread
 from ...._runtime.fusion import samples, sizes
+from ...._runtime.probes import refusal
+from .. import private
+from . import transforms
 from .surroundings import device_of, outside
 
 # Whether the inputs are tame, their scale and that of the cotangents. A rule may act in a range.
@@ -76,6 +79,9 @@ def guarded(op: Fused, function: FlatFunction, *arrays: Array) -> list[Array]:
 def faults(op: Fused, arrays: Sequence[Array]) -> dict[int, str]:
     """For each input whose gradient would not be the target's, why."""
     if (function := op.lowered()) not in _faults:
+        if private.outside_transforms is None and transforms.are_active(arrays):
+            feature = f"{op.name}: torch.export of a fused call inside torch.func"
+            raise refusal(feature, "temporarily_clear_interpreter_stack")
         wrt = [spec.inexact for spec in op.input_specs()]
         with outside():
             try:
