@@ -55,5 +55,8 @@ def test_captured_weights_collect_nothing(source, middle):
     x = source.array(VALUES)
     cg.gradcheck(fn, x)
     assert weight.grad is None
-    source.grad(fn, x)
+    if middle:
+        fn(x.requires_grad_()).sum().backward()
+    else:
+        source.grad(fn, x)
     assert weight.grad.tolist() == pytest.approx(VALUES)

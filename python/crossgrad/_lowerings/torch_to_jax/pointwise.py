@@ -30,6 +30,12 @@ def _in_result_type(function: Callable[..., Array], out: Out, *args: Any, **opti
     return _stored(out, function(*(x if x is None else cast(x, dtype) for x in args), **options))
 
 
+def _division(function: Callable[..., Array], out: Out, a: Any, b: Any, **options: Any) -> Array:
+    if jnp.issubdtype(out.dtype, jnp.integer) and not (isinstance(b, int) and b):
+        out.require(b != 0)
+    return _in_result_type(function, out, a, b, **options)
+
+
 def _in_common_type(function: Callable[..., Array], out: Out, left: Any, right: Any) -> Array:
     dtype = out.common_dtype()
     if jnp.issubdtype(dtype, jnp.integer) and isinstance(right, int):
@@ -83,14 +89,12 @@ def _digamma(x: Array) -> Array:
 _add_all(
     _in_result_type,
     "sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh atan2 exp exp2 expm1 log log2 "
-    "log10 log1p sqrt floor ceil trunc minimum maximum fmin fmax hypot copysign nextafter fmod "
-    "remainder logaddexp logaddexp2 gcd lcm bitwise_and bitwise_or bitwise_xor bitwise_not sinc",
+    "log10 log1p sqrt floor ceil trunc minimum maximum fmin fmax hypot copysign nextafter "
+    "logaddexp logaddexp2 gcd lcm bitwise_and bitwise_or bitwise_xor bitwise_not sinc",
     add=lambda a, b, alpha=1: a + _scaled(b, alpha),
     sub=lambda a, b, alpha=1: a - _scaled(b, alpha),
     rsub=lambda a, b, alpha=1: b - _scaled(a, alpha),
     mul=operator.mul,
-    div=_divide,
-    floor_divide=functools.partial(_divide, rounding_mode="floor"),
     neg=operator.neg,
     reciprocal=lambda x: 1 / x,
     rsqrt=lax.rsqrt,
@@ -121,12 +125,20 @@ _add_all(
     special_log_ndtr=special.log_ndtr,
     bitwise_left_shift=jnp.left_shift,
     bitwise_right_shift=jnp.right_shift,
+    __lshift__=jnp.left_shift,
+    __rshift__=jnp.right_shift,
     tanh_backward=lambda grad, y: grad * jnp.conj(1 - y * y),
     sigmoid_backward=lambda grad, y: grad * jnp.conj(y * (1 - y)),
     softshrink_backward=lambda grad, x, limit: jnp.where(jnp.abs(x) <= limit, 0, grad),
     hardshrink_backward=lambda grad, x, limit: jnp.where(jnp.abs(x) <= limit, 0, grad),
     special_spherical_bessel_j0=lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / math.pi)),
     threshold_backward=lambda grad, x, threshold: jnp.where(x <= threshold, 0, grad),
+)
+_add_all(
+    _division,
+    "fmod remainder",
+    div=_divide,
+    floor_divide=functools.partial(_divide, rounding_mode="floor"),
 )
 _add_all(
     _in_common_type,

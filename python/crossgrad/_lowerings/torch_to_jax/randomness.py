@@ -64,3 +64,16 @@ def _integers(out: Out, *args: Any, generator: Any = None) -> Array:
 @rule("randperm")
 def _permutation(out: Out, count: int, generator: Any = None) -> Array:
     return jax.random.permutation(out.key(), count)
+
+
+@rule("multinomial")
+def _choices(
+    out: Out, weights: Array, count: int, replacement: bool = False, generator: Any = None
+) -> Array:
+    out.require((weights >= 0).all() & (weights.sum(-1) > 0).all())
+    logits = jnp.log(cast(weights, working(weights.dtype)))
+    if replacement:
+        return jax.random.categorical(out.key(), logits[..., None, :], shape=out.shape)
+    return jax.lax.top_k(logits + jax.random.gumbel(out.key(), logits.shape, logits.dtype), count)[
+        1
+    ]

@@ -164,3 +164,14 @@ def _histogram(out: Out, x: Array, bins: int = 100, low: Any = 0, high: Any = 0)
     low, high = low - (low == high), high + (low == high)
     places = jnp.minimum(((x - low) * bins / (high - low)).astype(jnp.int32), bins - 1)
     return jnp.zeros(bins, out.dtype).at[places].add((x >= low) & (x <= high), mode="drop")
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    _: Out, grad: Array, direction: Array, length: Array, norms: Array, dim: int
+) -> Any:
+    others = tuple(axis for axis in range(direction.ndim) if axis != dim)
+    along = (grad * direction).sum(others, keepdims=True)
+    norms, scale = norms.reshape(along.shape), length.reshape(along.shape)
+    turn = scale / norms * (grad - direction * along / norms**2)
+    return turn, (along / norms).reshape(length.shape)

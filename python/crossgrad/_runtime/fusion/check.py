@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ... import _core
-from ..._core import Recipe, Spec
+from ..._core import Op, Recipe, Spec
 from ..._protocol import Array, FlatFunction
 from ..._protocol.fusion import FusionError, Program, Step
+from ..restorers import random_state, set_random_state
 from ..second_runs import Sandbox
 from . import blame, programs, rules, samples, sizes
 from .request import Leg, Request
@@ -73,6 +74,30 @@ def body(
             raise blame.refusal(cause, "")
         if samples.are_finite(expected):
             return
+
+
+def forgets(request: Request, function: FlatFunction, known: dict[int, Array]) -> None:
+    """A body that changes its reach may log or cache there, but no result may depend on it."""
+
+    def last_of(*calls: list[Array]) -> list[Array]:
+        with Sandbox(roots=request.body.roots, large="copy"), request.tracer.for_real():
+            start = random_state()
+            for inputs in calls:
+                set_random_state(start)
+                results = samples.on_host(_prepared(request, function, inputs).run(inputs)[0])
+            return results
+
+    first, second, *_ = samples.inputs(request.legs[0], sizes.sampled(request.specs), known)
+    for earlier in first, second:
+        try:
+            later, alone = last_of(earlier, second), last_of(second)
+        except Exception:  # It refuses this data.
+            continue
+        if len(later) == len(alone) and all(map(samples.agree, later, alone)):
+            return
+        cause = "its result depends on what its previous call has stored, and no Python would run"
+        remedy = "pass that in and return it, keep it in a buffer of a wrapped model"
+        raise blame.refusal(cause, "", remedy)
 
 
 def single_rows(
@@ -157,15 +182,20 @@ def _runs(
         )
 
 
+def _prepared(request: Request, function: FlatFunction, inputs: Sequence[Array]) -> Op:
+    body = request.body
+    ends = body.framework, body.framework, body.target
+    twin = _core.Function(function, body.name, *ends, None, True, route="callback")
+    return twin.prepare(tuple(inputs), {})[0]
+
+
 def _called_back(
     request: Request, function: FlatFunction, recipe: Recipe, inputs: list[Array]
 ) -> list[Array]:
     """The operation on the callback route, from the target to itself."""
     body = request.body
-    ends = body.framework, body.framework, body.target
-    twin = _core.Function(function, body.name, *ends, None, True, route="callback")
     with Sandbox(roots=body.roots, large="copy"), request.tracer.for_real():
-        op = twin.prepare(tuple(inputs[: recipe.primals]), {})[0]
+        op = _prepared(request, function, inputs[: recipe.primals])
         results, node = op.run(inputs[: recipe.primals], recipe.active)
         if not recipe.derivatives:
             return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from ..._core import Body, Recipe, Tree
@@ -14,7 +14,7 @@ from ..._protocol.fusion import AnySpec, FusionError, Program
 from .. import hidden, reach
 from ..derivatives import Mode, marked
 from ..second_runs import Sandbox
-from . import blame, check, sizes
+from . import blame, check, sizes, unasked
 from .request import Leg, Request
 
 SEED = "random key"
@@ -50,11 +50,14 @@ class Fusion:
         self._lowered: dict[Recipe, FlatFunction] = {}
         seeds = (n for n, path in enumerate(self.body.paths()) if path.endswith(f'["{SEED}"]'))
         self._seed = next(seeds, None)
+        self._has_state = False
         with _tracing, self._as_called():
             self.results = [value.spec for value in self._trace(self._call).outputs]
             tree = self.body.result
             assert tree is not None
             self.tree: Tree = tree
+            if check.is_on and self._has_state:
+                check.forgets(request, self._run, self._known)
 
     def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return self.request.inliner.bind(Operation(self, self._call), arrays)
@@ -70,6 +73,7 @@ class Fusion:
 
     def lower_both_passes(self) -> None:
         """For `route="auto"`, which must know at once."""
+        unasked.require_plain_arguments(self.request)
         self.tracer.is_unasked = True
         wrt, of = ([spec.inexact for spec in specs] for specs in self.specs(self._call))
         self.lowered(self._call)
@@ -127,28 +131,14 @@ class Fusion:
                 raise
             cause = f"it fails on arrays that have no data ({type(error).__name__}: {error})"
             raise blame.refusal(cause, blame.line_of(error)) from error
-        if box.has_stashed and not recipe.derivatives:
-            self._refuse_memory(trace)
         hidden.withhold_made_up(self.body, box.undone)
+        self._has_state |= bool(box.undone)
         if drew:
             with Sandbox(roots=self.body.roots, large="copy") as box:
                 line = blame.first_line_after_which(box.drew_unbatched, trace)
             cause = "it draws from Python or NumPy, and every step would get the same numbers"
             raise blame.refusal(cause, line, "pass the numbers as an argument")
         return program
-
-    def _refuse_memory(self, trace: Callable[[], Program]) -> None:
-        """A body may store a traced array, but a second trace must not need it."""
-        result = self.body.result
-        try:
-            with Sandbox(roots=self.body.roots, large="copy"):
-                trace()
-                trace()
-        except Exception as error:
-            cause = "it reads an array that its previous call has stored, and no Python would run"
-            remedy = "pass the array in and return it, keep it in a buffer of a wrapped model"
-            raise blame.refusal(cause, blame.line_of(error), remedy) from error
-        self.body.result = result
 
     @contextlib.contextmanager
     def _as_called(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import itertools
+import os
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from ... import _core
 from ..._core import Body, Framework
 from ..._protocol import Array
 from ..._protocol.fusion import FusionError, Inliner, Lowering, Tracer
-from .. import reach, registry
+from .. import contents, reach, registry
 from ..reach import Reach
 from ..spelling import steps_of, with_nested
 from .blame import CALL_BACK
@@ -107,6 +108,8 @@ def _contents(found: Reach) -> Iterator[object]:
             return [numbers[id(value)]]
         return [*map(describe, value)] if type(value) is tuple else [type(value), id(value)]
 
+    if found.users_names & {"environ", "getenv"}:
+        yield dict(os.environ)
     holders = {id(slot[0]) for slot in snapshot.slots()}
     for value in snapshot.objects:
         if isinstance(value, tuple | frozenset):
@@ -124,7 +127,14 @@ def _identity(value: Any) -> object:
     if (owner := _core.framework_of(value)) is None:
         return id(value)
     version = owner.adapter.target.version(value)
-    if version is not None or not owner.mutable:
+    if not owner.mutable:
         return id(value), version
-    contents = hashlib.blake2b(_core.read_bytes(value) or b"").digest()
-    return value.shape, str(value.dtype), getattr(value, "strides", None), contents
+    if version is not None:
+        # A write through `.data` or NumPy is not counted, so a small array is read too.
+        memory = _digest(value) if contents.of_arrays([value]) else None
+        return id(value), version, owner.adapter.target.memory_id(value), memory
+    return value.shape, str(value.dtype), getattr(value, "strides", None), _digest(value)
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.blake2b(_core.read_bytes(array) or b"").digest()

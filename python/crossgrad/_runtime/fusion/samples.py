@@ -21,11 +21,16 @@ _TOLERANCE = 4e-3
 
 
 def inputs(leg: Leg, specs: Sequence[AnySpec], known: Mapping[int, Array]) -> Iterator[list[Array]]:
-    """Data of either sign, and then data that more functions accept."""
-    for is_tame in False, True:
+    """Data of either sign, then data that more functions accept, and then integers to divide by."""
+
+    def made(spec: AnySpec, attempt: int, random: Any) -> Any:
+        is_divisor = attempt == 2 and not spec.inexact
+        return np.ones(spec.shape, spec.dtype) if is_divisor else sample(spec, random, attempt > 0)
+
+    for attempt in range(3 if any("int" in spec.dtype for spec in specs) else 2):
         random = np.random.default_rng(0)
         yield [
-            known[n] if n in known else handed_to(leg, sample(spec, random, is_tame))
+            known[n] if n in known else handed_to(leg, made(spec, attempt, random))
             for n, spec in enumerate(specs)
         ]
 

@@ -41,9 +41,10 @@ class TorchTracer(Tracer):
 
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
         recorder = Recorder(list(map(self.value, specs)), self._note_captured)
-        with _portable_kernels(), recording(), recorder.recording(), Guards(recorder):
-            outputs = derived(function, recipe)(*recorder.inputs)
-            recorder.finish(outputs)
+        with torch.random.fork_rng([]), _portable_kernels(), recording():
+            torch.default_generator.manual_seed(0)
+            with recorder.recording(), Guards(recorder):
+                recorder.finish(derived(function, recipe)(*recorder.inputs))
         return recorder.program
 
     def purified(self, program: Program) -> Program:
@@ -57,7 +58,7 @@ class TorchTracer(Tracer):
             return programs.evaluate(whole, inputs, apply)
 
         def apply(step: Step, arrays: list[Array]) -> list[Array]:
-            recorder.line = step.line
+            recorder.line, recorder.draw = step.line, step.draw
             try:
                 return _apply(step, arrays, recorder.in_torch)
             except (RuntimeError, NotImplementedError) as error:
@@ -85,7 +86,7 @@ class TorchTracer(Tracer):
             return None
         is_open = bool(programs.found_in((step.args, step.kwargs), Size))
         recorder = Recorder(programs.operands(step), is_open=is_open)
-        recorder.line = step.line
+        recorder.line, recorder.draw = step.line, 0
         args, kwargs = recorder.in_torch(programs.with_operands(step, recorder.inputs))
         with torch.no_grad(), _uncast(), _portable_kernels(), recorder.recording():
             results = function(*args, **kwargs)
@@ -95,7 +96,17 @@ class TorchTracer(Tracer):
         return self.purified(recorder.program)
 
     def run(self, program: Program, inputs: Sequence[Array], witness: Witness) -> list[Array]:
+        starts: dict[int, Array] = {}
+        cuda = [] if self.device is None else [self.device]
+        generator = torch.cuda.default_generators[cuda[0]] if cuda else torch.default_generator
+
         def apply(step: Step, arrays: list[Array]) -> list[Array]:
+            if step.draw in starts:
+                with torch.random.fork_rng(cuda):
+                    generator.set_state(starts[step.draw])
+                    return _apply(step, arrays)
+            if step.draw is not None:
+                starts[step.draw] = generator.get_state()
             results = _apply(step, arrays)
             if "empty" not in step.operator.__name__ and witness.wants(step):
                 witness.see(step, arrays, results)
@@ -156,6 +167,7 @@ def _portable_kernels() -> Iterator[None]:
     """Has torch choose plain operators over those of one vendor's library."""
     attention, unchanged = torch.nn.attention, dict.fromkeys(["deterministic", "allow_tf32"])
     with (
+        contextlib.ExitStack() as stack,
         attention.sdpa_kernel(attention.SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False, **unchanged),
         torch.backends.nnpack.flags(enabled=False),
@@ -164,4 +176,7 @@ def _portable_kernels() -> Iterator[None]:
         # The dispatch mode is the tracing thread's, and so the backward pass must be too.
         torch.autograd.set_multithreading_enabled(False),
     ):
+        fast_path = torch.backends.mha
+        stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+        fast_path.set_fastpath_enabled(False)
         yield

@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 
+from . import subscripts
 from .branches import chosen
 from .recorder import Recorder
 
 _COND = torch.ops.higher_order.cond
+_SUBSCRIPTS = {torch.Tensor.__getitem__: subscripts.get, torch.Tensor.__setitem__: subscripts.put}
+# torch's distributions raise unless this holds.
+_VALIDATES = getattr(torch, "_is_all_true", None)
 _READERS = {
     getattr(torch.Tensor, name): name
     for name in ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__")
@@ -29,7 +33,13 @@ class Guards(torch.overrides.TorchFunctionMode):
         if func in _READERS and self._recorder.is_unknown(args[0]):
             cause = f"{_READERS[func]}() takes data out of torch"
             self._recorder.refuse(cause, "compute with torch's operators")
+        if func in _SUBSCRIPTS:
+            return _SUBSCRIPTS[func](self._recorder.is_unknown, *args)  # type: ignore[operator]
+        if func is _VALIDATES and self._recorder.is_unknown(args[0]):
+            torch.ops.aten._assert_async(args[0].all())
+            return True
         if func is torch.Tensor.item and self._recorder.is_unknown(args[0]):
             # Arithmetic takes this for a number. A branch on it is refused later.
-            return args[0].detach().reshape(())
+            number = args[0].detach().reshape(())
+            return number.long() if number.dtype is torch.bool else number.clone()
         return func(*args, **(kwargs or {}))

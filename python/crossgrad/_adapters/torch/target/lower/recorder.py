@@ -54,6 +54,8 @@ class Recorder(_Mode):
         self.program = Program([], {}, [], [])
         self.line: str | None = None
         """Stands in for the line that is running, while an earlier trace is replayed."""
+        self.draw: int | None = None
+        """Likewise for the number of a draw."""
         self._note_captured, self._fakes = note_captured, inference.fake_mode(environment)
         self._values: dict[int, tuple[Array, Value]] = {}
         self._captured: set[int] = set()
@@ -61,7 +63,6 @@ class Recorder(_Mode):
         """The real storages to which something unknown has been written."""
         self._lines: dict[int, str] = {}
         self._refusal: FusionError | None = None
-        self._draws = 0
         self.inputs = list(map(self._input, inputs))
 
     def _input(self, value: Value) -> Array:
@@ -132,6 +133,8 @@ class Recorder(_Mode):
             remedy = "use crossgrad.wrap_module, which passes a model's buffers in and out"
             self.refuse(f"{func} writes to a tensor that the body closes over", remedy)
         draws = journal.draws(func, given)
+        if draws and given.get("generator") is not None:
+            self.refuse(f"{func} draws from a generator of its own", "pass the numbers in")
         is_open = self._symbols is not None and found_in((args, kwargs), NUMBERS)
         # A kernel from outside torch then fails at its result, before it reads a fake operand.
         is_blank = "empty" in func.__name__
@@ -149,10 +152,17 @@ class Recorder(_Mode):
             if func._schema.returns and not found_in(results, torch.Tensor):
                 return results
         values = mapped(results, torch.Tensor, self._new)
-        line, draw = self._current_line(), self._draws if draws else None
+        line, draw = self._current_line(), self._next_draw() if draws else None
         self.program.steps.append(Step(func, operands[0], operands[1], values, line, draw))
-        self._draws += draws
         return results
+
+    def _next_draw(self) -> int:
+        """torch's seed does the counting, so that a checkpoint rewinds it with the generator."""
+        if self.draw is not None:
+            return self.draw
+        number = int(torch.default_generator.initial_seed()) % (1 << 31)
+        torch.default_generator.manual_seed(number + 1)
+        return number
 
     def _declared(self, func: Any, args: Any) -> tuple[Any, Any]:
         """The same operation in a form that shows its writes and its shapes."""
