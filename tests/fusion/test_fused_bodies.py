@@ -112,7 +112,7 @@ def wide_product(x):
 
 
 def subnormal(x):
-    return (x.abs() * 1e-40).log()  # here
+    return (x.abs() * 1e-40).view(1, 4, 1).log()  # here
 
 
 def without_a_rule(x):

@@ -128,6 +128,32 @@ def test_changes_that_torch_does_not_count_are_seen(monkeypatch):
         assert_close(fused(X), 8 * X)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="On a GPU this raises")
+def test_a_call_keeps_the_constants_that_it_saw():
+    scale, shift = torch.ones(4), np.ones(4, "float32")
+    fused = fuse(lambda x: x * x * scale + x * torch.tensor(shift))
+
+    def twice(x):
+        first = fused(x)
+        scale.mul_(2)
+        shift[:] = 5
+        return (first + fused(x)).sum()
+
+    assert_close(jax.jit(jax.value_and_grad(twice))(X), ((3 * X * X + 6 * X).sum(), 6 * X + 6))
+
+
+def test_the_callers_inference_mode_does_not_matter():
+    with torch.inference_mode():
+        assert_close(jax.grad(fuse(lambda x: (x * x).sum()))(X), 2 * X)
+
+
+def test_a_token_past_the_end_spoils_the_gradient_too():
+    rows = fuse(lambda table, tokens: F.embedding(tokens, table, padding_idx=0).sum())
+    slope = jax.jit(jax.grad(rows))
+    assert_same(slope(ramp(3, 1), np.array([0, 2, 2])), np.array([[0], [0], [2]], "float32"))
+    assert np.isnan(slope(ramp(3, 1), np.array([0, 2, 3]))).all()
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="TensorFlow is not tested on a GPU")
 def test_auto_keeps_an_argument_live_that_may_change():
     import tensorflow as tf

@@ -61,6 +61,7 @@ OPEN_BODIES = {
     "pairs": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None]).flatten(),
     "norm": lambda x: F.layer_norm(x.view(-1, 2, 2), (2, 2)).gather(1, x.view(-1, 2, 2).argsort(1)),
     "written": written,
+    "variance": lambda x: x * torch.cat([x, x * x]).var(0) + x.var(0).nan_to_num().detach(),
 }
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._protocol import Array
-from .table import Out, axis_of, cast, rule
+from .table import Out, axis_of, cast, rule, working
 
 _REDUCERS = {"sum": "add", "add": "add", "mean": "add", "prod": "multiply", "multiply": "multiply"}
 _REDUCERS |= {"amax": "max", "amin": "min"}
@@ -79,6 +79,17 @@ def _index_select(out: Out, x: Array, dim: int, index: Array) -> Array:
 @rule("embedding")
 def _embedding(out: Out, table: Array, index: Array, *_: Any) -> Array:
     return _read(table, _along(out, table, 0, index))
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(
+    out: Out, grad: Array, index: Array, rows: int, padding: int, by_frequency: bool
+) -> Any:
+    place = _checked(out, index, rows)
+    if by_frequency:
+        return NotImplemented
+    grad = grad if padding < 0 else jnp.where((index == padding)[..., None], 0, grad)
+    return jnp.zeros(out.shape, working(out.dtype)).at[place].add(cast(grad, working(out.dtype)))
 
 
 @rule("gather")

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from ..._core import Body, Recipe, Tree
+from ..._core import Body, Recipe, Snapshot, Tree
 from ..._protocol import Array, FlatFunction, Mask
 from ..._protocol.fusion import AnySpec, FusionError, Program
-from .. import hidden, reach
+from .. import contents, hidden, reach
 from ..derivatives import Mode, marked
 from ..second_runs import Sandbox
 from . import blame, check, sizes, unasked
@@ -41,7 +41,8 @@ class Fusion:
         self.request, self.body, self.tracer = request, request.body, request.tracer
         self._run = _Entry(self.body)
         self._known = check.known_values(request)
-        self._reach = reach.Reach(request.roots)
+        whole = reach.Reach(request.roots).snapshot
+        self._snapshots = whole, Snapshot([], reach.FULL, contents.of_arrays(whole.leaves))
         # The caller's tracers must not outlive their trace.
         request.arrays = []
         self._call = Recipe(len(request.specs))
@@ -145,8 +146,8 @@ class Fusion:
         """A derivative is traced long after its call, and must see what that saw."""
         settings = self.body.settings
         under = contextlib.nullcontext() if settings is None else self.body.target.under(settings)
-        changes = (s for s in self._reach.snapshot.changes() if not reach.is_bookkeeping(s))
-        swapped = reach.swapped(list(changes), _tracing)
+        changes = (slot for snapshot in self._snapshots for slot in snapshot.changes())
+        swapped = reach.swapped([s for s in changes if not reach.is_bookkeeping(s)], _tracing)
         with self._named_errors(), self.request.inliner.outside(), swapped, under:
             yield
 

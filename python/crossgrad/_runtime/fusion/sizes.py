@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -54,7 +55,12 @@ def bound(specs: Sequence[AnySpec], shapes: Sequence[Sequence[Any]]) -> dict[str
 
 
 def value_of(size: Any, known: Mapping[str, Any], **functions: Callable[..., Any]) -> Any:
-    return Expression(size.text).evaluate(known, **functions) if isinstance(size, Size) else size
+    if not isinstance(size, Size):
+        return size
+    try:
+        return Expression(size.text).evaluate(known, **functions)
+    except ZeroDivisionError:  # As by `batch - 1`, in a variance.
+        return math.inf
 
 
 def resolved(spec: AnySpec, known: Mapping[str, Any], **functions: Callable[..., Any]) -> AnySpec:

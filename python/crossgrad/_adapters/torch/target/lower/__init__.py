@@ -15,6 +15,7 @@ from ....._protocol.fusion import AnySpec, Program, Size, Step, Tracer, Value, W
 from ....._runtime.fusion import blame, programs
 from ....._runtime.probes import refusal
 from ... import private
+from ..journal import differs
 from ..modes import recording
 from .branches import TakenBranches
 from .derivatives import derived
@@ -37,10 +38,11 @@ class TorchTracer(Tracer):
         backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv
         may_round = (self.device is not None and b.fp32_precision == "tf32" for b in backends)
         self.settings = (*may_round, torch.get_default_dtype())
-        self._versions: dict[int, tuple[Array, object]] = {}
+        self._captured: dict[int, tuple[Array, Array]] = {}
 
     def trace(self, function: FlatFunction, recipe: Recipe, specs: Sequence[AnySpec]) -> Program:
-        recorder = Recorder(list(map(self.value, specs)), self._note_captured)
+        with torch.inference_mode(False):
+            recorder = Recorder(list(map(self.value, specs)), self._note_captured)
         with torch.random.fork_rng([]), _portable_kernels(), recording():
             torch.default_generator.manual_seed(0)
             with recorder.recording(), Guards(recorder):
@@ -132,11 +134,14 @@ class TorchTracer(Tracer):
             strides.append(product or max(length, 1) * strides[-1])
         return Value(spec, Layout(tuple(reversed(strides[: len(spec.shape)])), 0, self._place))
 
-    def _note_captured(self, tensor: Array) -> None:
-        version = None if tensor.is_inference() else tensor._version
-        if self._versions.setdefault(id(tensor), (tensor, version))[1] != version:
+    def _note_captured(self, tensor: Array) -> Array:
+        """A copy, since the program is lowered and differentiated later."""
+        if id(tensor) not in self._captured:
+            self._captured[id(tensor)] = tensor, tensor.clone()
+        elif differs(tensor, self._captured[id(tensor)][1]):
             cause = "a tensor that it closes over has changed since the call was traced"
             raise blame.refusal(cause, blame.current_line(), "pass the tensor as an argument")
+        return self._captured[id(tensor)][1]
 
 
 def _apply(

@@ -44,7 +44,7 @@ class Recorder(_Mode):
     def __init__(
         self,
         inputs: Sequence[Value],
-        note_captured: Callable[[Array], None] = lambda _: None,
+        note_captured: Callable[[Array], Array] = lambda tensor: tensor,
         is_open: bool = False,
     ) -> None:
         super().__init__()
@@ -229,9 +229,8 @@ class Recorder(_Mode):
         if tensor.requires_grad:
             remedy = "use crossgrad.wrap_module, pass the tensor as an argument, or freeze it"
             self.refuse("it closes over a trainable tensor, which would become a constant", remedy)
-        self._note_captured(tensor)
         self._captured.add(_storage(tensor))
-        self.program.constants[value] = tensor
+        self.program.constants[value] = self._note_captured(tensor)
         return value
 
     def _current_line(self) -> str:
