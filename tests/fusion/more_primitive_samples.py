@@ -200,6 +200,12 @@ for draw in (
     lambda key: jax.random.poisson(key, jnp.array([2.0, 30.0])),
 ):
     add("random", lambda data, f=draw: jax.vmap(f)(jax.random.wrap_key_data(data)), KEYS)
+for move in (
+    lambda keys: lax.select(jnp.array([True, False]), keys, keys[::-1]),
+    lambda keys: jnp.broadcast_to(keys, (3, 2)).T,
+    lambda keys: keys.at[ints(1, 1, 0)].get(mode="clip"),
+):
+    add("keys", lambda data, f=move: f(jax.random.wrap_key_data(data)), KEYS)
 add("random", lambda seed: jax.random.uniform(jax.random.key(seed), (3,)), np.int32(-5))
 add("random", lambda seed: jax.random.uniform(jax.random.PRNGKey(seed), (3,)), np.int64(-(5 << 40)))
 

@@ -133,6 +133,9 @@ def _gather(
     fill_value: Any,
     **_: Any,
 ) -> Array:
+    if len(slice_sizes) < x.ndim:  # A key's data has a further axis.
+        slice_sizes = *slice_sizes, x.shape[-1]
+        dimension_numbers = (*dimension_numbers[0], len(out.shape) - 1), *dimension_numbers[1:]
     at = _Windows(out, x, indices, slice_sizes, dimension_numbers)
     y = permuted(x, at.indexed + at.whole)
     y = _expanded(y[tuple(place[None] for place in at.places)][0] if at.places else y, at.shape)

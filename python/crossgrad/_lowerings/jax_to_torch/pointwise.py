@@ -200,6 +200,8 @@ def _clamp(out: Out, low: Array, x: Array, high: Array) -> Array:
 @pointwise("select_n")
 def _select_n(out: Out, which: Array, *cases: Array) -> Array:
     result = cases[0]
+    if 0 < which.ndim < len(out.shape):  # A key's data has a further axis.
+        which = which[..., None]
     for n, case in enumerate(cases[1:], 1):
         result = torch.where(which if which.dtype == torch.bool else which >= n, case, result)
     return result

@@ -13,6 +13,8 @@ from .table import UNIQUE, Out, has_shape, inverse, is_number, is_same, permuted
 
 @rule("broadcast_in_dim")
 def _broadcast_in_dim(out: Out, x: Array, *, broadcast_dimensions: Any, **_: Any) -> Array:
+    if len(broadcast_dimensions) < x.ndim:  # A key's data has a further axis.
+        broadcast_dimensions = *broadcast_dimensions, len(out.shape) - 1
     lengths = dict(zip(broadcast_dimensions, x.shape))
     x = permuted(x, inverse(broadcast_dimensions))
     if x.ndim:
@@ -32,7 +34,7 @@ def _squeeze(out: Out, x: Array, *, dimensions: Any) -> Array:
 
 @rule("transpose")
 def _transpose(out: Out, x: Array, *, permutation: Any) -> Array:
-    return permuted(x, permutation)
+    return permuted(x, [*permutation, *range(len(permutation), x.ndim)])
 
 
 @rule("rev")

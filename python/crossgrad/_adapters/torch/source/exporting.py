@@ -50,6 +50,9 @@ def callback_refusal(name: str) -> FusionError:
 
 
 def require_derivative(op: Fused, arrays: Sequence[Array]) -> None:
+    if private.outside_transforms is None and transforms.are_active(arrays):
+        feature = f"{op.name}: torch.export of a fused call inside torch.func"
+        raise refusal(feature, "temporarily_clear_interpreter_stack")
     for n, fault in faults(op, arrays).items():
         is_tracked = arrays[n].requires_grad or torch.func.debug_unwrap(arrays[n]).requires_grad
         if is_tracked and torch.is_grad_enabled():
@@ -79,9 +82,6 @@ def guarded(op: Fused, function: FlatFunction, *arrays: Array) -> list[Array]:
 def faults(op: Fused, arrays: Sequence[Array]) -> dict[int, str]:
     """For each input whose gradient would not be the target's, why."""
     if (function := op.lowered()) not in _faults:
-        if private.outside_transforms is None and transforms.are_active(arrays):
-            feature = f"{op.name}: torch.export of a fused call inside torch.func"
-            raise refusal(feature, "temporarily_clear_interpreter_stack")
         wrt = [spec.inexact for spec in op.input_specs()]
         with outside():
             try:
