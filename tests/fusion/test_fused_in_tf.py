@@ -260,3 +260,13 @@ def test_a_second_run_takes_the_route_of_the_first():
         tape.watch(x)
         y = xla(tf.recompute_grad(lambda x: dropped(wrapped(x))))(x)
     assert_close(tape.gradient(y, x), y / tf.sin(x) * tf.cos(x))
+
+
+def test_an_extreme_of_a_nan_is_nan():
+    def extremes(x):
+        pairs = jnp.maximum(x, x[::-1]), jnp.minimum(x, x[::-1])
+        return jnp.concatenate([*pairs, x.min()[None], x.max()[None], x[1:].max()[None]])
+
+    fused = tf.function(cg.wrap("tf", "jax", route="fused")(extremes), jit_compile=True)
+    x = np.array([np.nan, 1, 2], "float32")
+    np.testing.assert_array_equal(fused(tf.constant(x)), extremes(x))

@@ -125,6 +125,11 @@ def test_a_derivative_that_the_format_cannot_hold_is_refused(rule, strict):
         exported(fuse(lambda x: rule(x) * 2), tensor(3), strict=bool(strict))
 
 
+def test_so_it_is_warned_of_for_an_input_that_is_not_tracked():
+    with pytest.warns(match=r"args\[0\] that differs.*no_grad"):
+        exported(fuse(flip), tensor(3).detach())
+
+
 @both_tracers
 def test_a_program_for_inference_gives_no_wrong_gradient(strict):
     x, w = tensor(2, 3), tensor(3, 3)

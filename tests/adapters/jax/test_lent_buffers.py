@@ -1,5 +1,7 @@
 """A compiled call shares XLA's own buffers where that is safe."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,13 +41,23 @@ def test_what_a_body_keeps_stays_valid():
     assert [x.tolist() for x in kept[-3:]] == [[1.0] * 4, [2.0] * 4, [3.0] * 4]
 
 
-def test_a_body_that_starts_to_keep_an_argument_is_told():
-    kept, keeping = [], []
-    step = jax.jit(cg.wrap("jax", "torch")(lambda x: (keeping and kept.append(x)) or x * x))
-    step(jnp.ones(4))
-    keeping.append(True)
+@pytest.mark.filterwarnings("ignore:.*ordered=True")
+def test_a_body_may_start_to_keep_its_arguments():
+    kept = []
+    step = jax.jit(cg.wrap("jax", "torch")(lambda x: (x[0] >= 7 and kept.append(x)) or x * x))
+    for value in 1.0, 1.0, 7.0, 8.0, 1.0:
+        step(jnp.full(2, value)).block_until_ready()
+    assert [x.tolist() for x in kept] == [[7, 7], [8, 8]]
+
+
+@pytest.mark.filterwarnings("ignore:.*ordered=True")
+def test_a_body_that_starts_to_keep_an_argument_out_of_reach_is_told():
+    kept = []
+    keep = itertools.repeat(kept.append).__next__
+    step = jax.jit(cg.wrap("jax", "torch")(lambda x: (keep()(x) if x[0] == 7 else None) or x * x))
+    step(jnp.ones(4)).block_until_ready()
     with pytest.raises(Exception, match="copy=True"):
-        step(jnp.ones(4)).block_until_ready()
+        step(7 * jnp.ones(4)).block_until_ready()
     kept.clear()
     assert step(jnp.full(4, 3.0)).tolist() == [9.0] * 4
 

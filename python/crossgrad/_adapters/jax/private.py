@@ -89,7 +89,9 @@ __getattr__ = on_first_use(
         "jax._src.interpreters.pxla", "_discharge_internal_refs", expect.drops_references
     ),
     draw_gamma=lambda: probe(_RANDOM, "_gamma_impl_local", expect.draws(log_space=False)),
-    draw_poisson=lambda: probe(_RANDOM, "_poisson_impl_local", expect.draws(dtype="int32")),
+    draw_poisson=lambda: probe(
+        _RANDOM, "_poisson_impl_local", expect.draws(dtype=jax.numpy.dtype("int32"))
+    ),
     gamma_slope=lambda: probe("jax._src.lax.special", "random_gamma_grad", expect.is_elementwise),
     array_type=lambda: probe("jax._src.array", "ArrayImpl", expect.is_array_type),
     rewrap=lambda: probe(

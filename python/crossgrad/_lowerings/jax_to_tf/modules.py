@@ -12,6 +12,7 @@ import jax
 import jax.extend.mlir
 import jax.numpy as jnp
 import tensorflow as tf
+from jax.extend.mlir.dialects import stablehlo
 from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import mlir
 
@@ -74,6 +75,7 @@ def _module(export: Any, jitted: Any, avals: Sequence[Any], platform: str) -> Mo
         module = read(exported.mlir_module_serialized, context)
         if foreign := sorted(_kernels(module) - _XLAS_OWN):
             raise ForeignKernelError(", ".join(foreign))
+        _propagate_nans(module)
         # Outside a compiled function, TF reads the whole module on each step.
         PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
         stored = jax.extend.mlir.serialize_portable_artifact(module, _STABLEHLO)
@@ -101,6 +103,30 @@ def _kernels(module: Any) -> set[str]:
 
     module.operation.walk(note)
     return {name for name in found if not name.startswith(("stablehlo.", "mhlo."))}
+
+
+def _propagate_nans(module: Any) -> None:
+    """TF has XLA take the CPU's own minimum and maximum, which may return the other operand."""
+    extremes = []
+
+    def note(operation: Any) -> Any:
+        if operation.name in ("stablehlo.minimum", "stablehlo.maximum"):
+            extremes.append(operation)
+        return mlir.ir.WalkResult.ADVANCE
+
+    module.operation.walk(note)
+    for operation in extremes:
+        if isinstance(operation.result.type.element_type, mlir.ir.FloatType):
+            order = "LT" if operation.name == "stablehlo.minimum" else "GT"
+            with mlir.ir.InsertionPoint(operation), operation.location:
+                left, right = operation.operands
+                wins = stablehlo.or_(_compared(left, order, right), _compared(left, "NE", left))
+                operation.result.replace_all_uses_with(stablehlo.select(wins, left, right))
+            operation.erase()
+
+
+def _compared(left: Any, order: str, right: Any) -> Any:
+    return stablehlo.compare(left, right, stablehlo.ComparisonDirectionAttr.get(order))
 
 
 def _eigh(matrix: Array, *, lower: bool, subset_by_index: Any, **_: Any) -> Sequence[Array]:

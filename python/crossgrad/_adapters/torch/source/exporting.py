@@ -5,6 +5,7 @@ torch will differentiate the lowered steps. That is compared with the target's V
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -55,12 +56,15 @@ def require_derivative(op: Fused, arrays: Sequence[Array]) -> None:
         raise refusal(feature, "temporarily_clear_interpreter_stack")
     for n, fault in faults(op, arrays).items():
         is_tracked = arrays[n].requires_grad or torch.func.debug_unwrap(arrays[n]).requires_grad
-        if is_tracked and torch.is_grad_enabled():
-            raise FusionError(
-                f"{op.name} cannot be exported with its gradient: torch would differentiate the "
-                f"body's steps, and for {_path(op, n)} {fault}. For inference, export under "
-                "torch.no_grad(). For training, use torch.compile."
-            )
+        message = (
+            f"{op.name} cannot be exported with its gradient: torch would differentiate the "
+            f"body's steps, and for {_path(op, n)} {fault}. For inference, export under "
+            "torch.no_grad(). For training, use torch.compile."
+        )
+        if torch.is_grad_enabled() and is_tracked:
+            raise FusionError(message)
+        if torch.is_grad_enabled():
+            warnings.warn(message, stacklevel=1)
 
 
 def _path(op: Any, n: int) -> str:
