@@ -21,6 +21,8 @@ def picked(x):
     table = x[:, None] * x.flip(0)
     first, last = x.argmax(), x.argmin() - 4
     table[None, last, 1:] = x[first] * x[1:]
+    table[first].clamp_(max=5)
+    table[last][0] += 1
     return table[..., first] + table[first, last] + table[x.new_tensor([0, 2]).long(), last].sum()
 
 
@@ -108,7 +110,7 @@ def test_a_count_may_be_kept_but_not_used():
 
     def warms_up(x):
         counts["used"] += 1
-        return x * counts["used"]
+        return x * (2 if counts["used"] > 1000 else 1)
 
     assert_close(fuse(logs)(X), 2 * X)
     with pytest.raises(cg.FusionError, match="previous call has stored"):

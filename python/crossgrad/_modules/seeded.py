@@ -38,6 +38,8 @@ class SeededForm(Functional):
     def apply(
         self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
+        if "uint" in str(weights[SEED].dtype):
+            raise TypeError(f'{self.name}: "{SEED}" must hold int32. Use .view("int32") on a key.')
         out, state = self._form.apply(_without_key(weights), mode, args, kwargs)
         return out, {**state, SEED: weights[SEED] + 1}
 

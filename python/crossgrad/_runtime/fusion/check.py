@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,16 @@ from ... import _core
 from ..._core import Op, Recipe, Spec
 from ..._protocol import Array, FlatFunction
 from ..._protocol.fusion import FusionError, Program, Step
+from .. import reach
+from ..reach import Slot
 from ..restorers import random_state, set_random_state
 from ..second_runs import Sandbox
 from . import blame, programs, rules, samples, sizes
 from .request import Leg, Request
 
 _CANCELLED = 1e-5
+# Counts just before and at a multiple of most periods.
+_LATE = 36_035_999, 36_036_000
 
 is_on = True
 
@@ -76,28 +81,54 @@ def body(
             return
 
 
-def forgets(request: Request, function: FlatFunction, known: dict[int, Array]) -> None:
+def forgets(
+    request: Request, function: FlatFunction, known: dict[int, Array], changed: list[Slot]
+) -> None:
     """A body that changes its reach may log or cache there, but no result may depend on it."""
 
-    def last_of(*calls: list[Array]) -> list[Array]:
+    def last_of(*calls: list[Array], slots: Sequence[Slot] = ()) -> list[Array]:
         with Sandbox(roots=request.body.roots, large="copy"), request.tracer.for_real():
             start = random_state()
             for inputs in calls:
                 set_random_state(start)
+                reach.assign(slots if inputs is calls[-1] else ())
                 results = samples.on_host(_prepared(request, function, inputs).run(inputs)[0])
             return results
 
     first, second, *_ = samples.inputs(request.legs[0], sizes.sampled(request.specs), known)
-    for earlier in first, second:
+    try:
+        alone = last_of(second)
+    except Exception:  # It refuses this data.
+        return
+    histories: list[tuple[Any, ...]] = [((first, second), ()), ((second, second), ())]
+    # A schedule may show only after many calls.
+    if counts := _running_numbers(request, function, second, changed):
+        histories += [
+            ((second,), [(*slot[:2], type(slot[2])(n)) for slot in counts]) for n in _LATE
+        ]
+    for calls, slots in histories:
         try:
-            later, alone = last_of(earlier, second), last_of(second)
-        except Exception:  # It refuses this data.
+            later = last_of(*calls, slots=slots)
+        except Exception:
             continue
-        if len(later) == len(alone) and all(map(samples.agree, later, alone)):
-            return
-        cause = "its result depends on what its previous call has stored, and no Python would run"
-        remedy = "pass that in and return it, keep it in a buffer of a wrapped model"
-        raise blame.refusal(cause, "", remedy)
+        if len(later) != len(alone) or not all(map(samples.agree, later, alone)):
+            cause = "its result depends on what its previous call has stored, and no Python runs"
+            remedy = "pass that in and return it, keep it in a buffer of a wrapped model"
+            raise blame.refusal(cause, "", remedy)
+
+
+def _running_numbers(
+    request: Request, function: FlatFunction, inputs: list[Array], changed: list[Slot]
+) -> list[Slot]:
+    """Those of the slots whose numbers a second call changes again, unlike a cache's size."""
+    if not (numbers := [slot for slot in changed if type(slot[2]) in (int, float)]):
+        return []
+    with Sandbox(roots=request.body.roots, large="copy"), request.tracer.for_real():
+        _prepared(request, function, inputs).run(inputs)
+        with Sandbox(roots=request.body.roots, large="copy") as again:
+            _prepared(request, function, inputs).run(inputs)
+    places = set(map(reach.place, again.undone))
+    return [slot for slot in numbers if reach.place(slot) in places]
 
 
 def single_rows(

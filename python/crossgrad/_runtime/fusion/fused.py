@@ -51,14 +51,14 @@ class Fusion:
         self._lowered: dict[Recipe, FlatFunction] = {}
         seeds = (n for n, path in enumerate(self.body.paths()) if path.endswith(f'["{SEED}"]'))
         self._seed = next(seeds, None)
-        self._has_state = False
+        self._changed: list[reach.Slot] = []
         with _tracing, self._as_called():
             self.results = [value.spec for value in self._trace(self._call).outputs]
             tree = self.body.result
             assert tree is not None
             self.tree: Tree = tree
-            if check.is_on and self._has_state:
-                check.forgets(request, self._run, self._known)
+            if check.is_on and self._changed:
+                check.forgets(request, self._run, self._known, self._changed)
 
     def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return self.request.inliner.bind(Operation(self, self._call), arrays)
@@ -133,7 +133,7 @@ class Fusion:
             cause = f"it fails on arrays that have no data ({type(error).__name__}: {error})"
             raise blame.refusal(cause, blame.line_of(error)) from error
         hidden.withhold_made_up(self.body, box.undone)
-        self._has_state |= bool(box.undone)
+        self._changed = box.undone
         if drew:
             with Sandbox(roots=self.body.roots, large="copy") as box:
                 line = blame.first_line_after_which(box.drew_unbatched, trace)

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from . import subscripts
 from .branches import chosen
 from .recorder import Recorder
+from .subscripts import Subscripts
 
 _COND = torch.ops.higher_order.cond
-_SUBSCRIPTS = {torch.Tensor.__getitem__: subscripts.get, torch.Tensor.__setitem__: subscripts.put}
 # torch's distributions raise unless this holds.
 _VALIDATES = getattr(torch, "_is_all_true", None)
 _READERS = {
@@ -23,7 +22,7 @@ _READERS = {
 class Guards(torch.overrides.TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._subscripts = recorder, Subscripts(recorder.is_unknown)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _COND:
@@ -33,8 +32,8 @@ class Guards(torch.overrides.TorchFunctionMode):
         if func in _READERS and self._recorder.is_unknown(args[0]):
             cause = f"{_READERS[func]}() takes data out of torch"
             self._recorder.refuse(cause, "compute with torch's operators")
-        if func in _SUBSCRIPTS:
-            return _SUBSCRIPTS[func](self._recorder.is_unknown, *args)  # type: ignore[operator]
+        if func == torch.Tensor.__getitem__:
+            return self._subscripts.get(*args)
         if func is _VALIDATES and self._recorder.is_unknown(args[0]):
             torch.ops.aten._assert_async(args[0].all())
             return True
@@ -42,4 +41,9 @@ class Guards(torch.overrides.TorchFunctionMode):
             # Arithmetic takes this for a number. A branch on it is refused later.
             number = args[0].detach().reshape(())
             return number.long() if number.dtype is torch.bool else number.clone()
-        return func(*args, **(kwargs or {}))
+        writes = self._recorder.writes
+        function = self._subscripts.put if func == torch.Tensor.__setitem__ else func
+        result = function(*args, **(kwargs or {}))
+        if self._recorder.writes != writes:
+            self._subscripts.write_back()
+        return result

@@ -56,6 +56,7 @@ class Recorder(_Mode):
         """Stands in for the line that is running, while an earlier trace is replayed."""
         self.draw: int | None = None
         """Likewise for the number of a draw."""
+        self.writes = 0
         self._note_captured, self._fakes = note_captured, inference.fake_mode(environment)
         self._values: dict[int, tuple[Array, Value]] = {}
         self._captured: set[int] = set()
@@ -132,6 +133,7 @@ class Recorder(_Mode):
         if any(_storage(tensor) in self._captured for tensor in written):
             remedy = "use crossgrad.wrap_module, which passes a model's buffers in and out"
             self.refuse(f"{func} writes to a tensor that the body closes over", remedy)
+        self.writes += len(written)
         draws = journal.draws(func, given)
         if draws and given.get("generator") is not None:
             self.refuse(f"{func} draws from a generator of its own", "pass the numbers in")

@@ -3,31 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from ....._protocol import Array
 
-IsUnknown: TypeAlias = Callable[[Array], bool]
+
+class Subscripts:
+    def __init__(self, is_unknown: Callable[[Array], bool]) -> None:
+        self._is_unknown = is_unknown
+        self._layers: list[tuple[Array, Any, Array]] = []
+        """Each copy that stands for a view, after its tensor and its index."""
+        self._versions: list[int] = []
+
+    def get(self, tensor: Array, index: Any) -> Array:
+        if (parts := _split(self._is_unknown, tensor, index)) is None:
+            return tensor[index]
+        self._layers.append((tensor, parts[0], layer := tensor[parts[0]]))
+        self._versions.append(layer._version)
+        return self.get(layer, parts[1])
+
+    def put(self, tensor: Array, index: Any, value: Any) -> None:
+        if (parts := _split(self._is_unknown, tensor, index)) is None:
+            tensor[index] = value
+            return
+        layer = tensor[parts[0]]
+        self.put(layer, parts[1], value)
+        tensor[parts[0]] = layer
+
+    def write_back(self) -> None:
+        """A write to a copy must reach its tensor, as it would through a view."""
+        for n, (tensor, index, layer) in reversed(list(enumerate(self._layers))):
+            if layer._version != self._versions[n]:
+                self._versions[n], tensor[index] = layer._version, layer
 
 
-def get(is_unknown: IsUnknown, tensor: Array, index: Any) -> Array:
-    if (parts := _split(is_unknown, tensor, index)) is None:
-        return tensor[index]
-    return get(is_unknown, tensor[parts[0]], parts[1])
-
-
-def put(is_unknown: IsUnknown, tensor: Array, index: Any, value: Any) -> None:
-    if (parts := _split(is_unknown, tensor, index)) is None:
-        tensor[index] = value
-        return
-    layer = tensor[parts[0]]
-    put(is_unknown, layer, parts[1], value)
-    tensor[parts[0]] = layer
-
-
-def _split(is_unknown: IsUnknown, tensor: Array, index: Any) -> tuple[Any, Any] | None:
+def _split(
+    is_unknown: Callable[[Array], bool], tensor: Array, index: Any
+) -> tuple[Any, Any] | None:
     """An index that picks the first such tensor's layer, and what is left to do on that."""
     entries = index if type(index) is tuple else (index,)
     for n, entry in enumerate(entries):
