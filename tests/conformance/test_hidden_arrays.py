@@ -8,7 +8,7 @@ import pytest
 from cells import PAIRS, directions, from_source, to_target
 
 import crossgrad as cg
-from support import DRJIT, JAX, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp
+from support import DRJIT, JAX, PAIRS, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 X = ramp(3)
@@ -205,7 +205,7 @@ def test_a_tracked_array_in_an_object_that_the_body_closes_over_draws_the_warnin
         source.grad(recurrence, source.array(X))
 
 
-@pytest.mark.parametrize("middle", [JAX, TORCH, DRJIT], ids=str)
+@pytest.mark.parametrize("middle", [t for s, t in PAIRS if s is TF], ids=str)
 def test_variables_that_a_nested_tf_body_closes_over_draw_the_warning(middle):
     weight = TF.module.Variable(X)
     inner = cg.wrap(middle.name, "tf")(lambda x: x * weight)

@@ -53,7 +53,8 @@ def test_an_export_has_the_bodys_own_gradient_and_needs_no_torch(tmp_path):
 def written(x):
     y = x.new_zeros(x.shape[0], 6)
     y[:, 1:5] = x.sin()
-    return torch.cat([y, y[-1:] * y]).flatten() * torch.arange(12 * x.shape[0], device=x.device)
+    weights = torch.arange(12 * x.shape[0], device=x.device).cos()
+    return torch.cat([y, y[-1:] * y]).flatten() * weights
 
 
 OPEN_BODIES = {

@@ -27,7 +27,9 @@ def unshare(body: Body, arrays: Sequence[Array]) -> None:
 
     def replaced(value: Any) -> Any:
         if not issubclass(cls := type(value), tuple):
-            return found if type(found := copies.get(id(value))) is cls else value
+            # A copy cannot stand for a subclass, unless that is an adapter's protected view.
+            found = copies.get(id(value), value)
+            return found if type(found) is cls or cls.__module__.startswith("crossgrad.") else value
         items = list(map(replaced, value))
         is_same = all(new is old for new, old in zip(items, value, strict=True))
         return value if is_same else tuple.__new__(cls, items)

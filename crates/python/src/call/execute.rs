@@ -97,7 +97,7 @@ impl Call {
         let spares = Spares::take(&body, &inputs)?;
         let (arrays, input_ports) =
             call.deliver_inputs(py, inputs, loan, keeping.as_ref(), home)?;
-        keeping.iter_mut().for_each(|keeping| keeping.note_inputs(body.get(), &arrays));
+        keeping.iter_mut().try_for_each(|k| k.note_inputs(body.get(), &arrays, &input_ports))?;
         let is_active = |(port, &flag): (&Port, &bool)| flag && port.spec.dtype().is_inexact();
         let active: Mask = input_ports.iter().zip(&recipe.active).map(is_active).collect();
         let is_exposed = (collect || active.contains(&true)) && call.passes_may_write();

@@ -28,6 +28,8 @@ pub struct Keeping<'py> {
     pub known: Vec<usize>,
     pub receipt: Arc<Receipt>,
     addresses: Vec<usize>,
+    /// The memory of each argument, as the body has it.
+    spans: Vec<Range<usize>>,
     /// The arguments, for a target that finds its own kept arrays.
     inputs: Option<Vec<Object<'py>>>,
 }
@@ -54,12 +56,31 @@ impl<'py> Keeping<'py> {
             known.iter().for_each(|&input| lesson.note_write(input));
         }
         let receipt = loan.cloned().unwrap_or_else(|| Receipt::new(false, 0));
-        Ok(Some(Self { plan, known, receipt, addresses: Vec::new(), inputs: None }))
+        Ok(Some(Self {
+            plan,
+            known,
+            receipt,
+            addresses: Vec::new(),
+            spans: Vec::new(),
+            inputs: None,
+        }))
     }
 
-    pub fn note_inputs(&mut self, body: &Body, inputs: &[Object<'py>]) {
+    pub fn note_inputs(
+        &mut self,
+        body: &Body,
+        inputs: &[Object<'py>],
+        ports: &[Port],
+    ) -> PyResult<()> {
+        let span = |(input, port): (_, &Port)| {
+            let is_host_copy =
+                port.source_device != Device::Host && port.target_device == Device::Host;
+            if is_host_copy { span_of(input) } else { Ok(port.span.clone()) }
+        };
+        self.spans = inputs.iter().zip(ports).map(span).collect::<PyResult<_>>()?;
         self.addresses = inputs.iter().map(|input| input.as_ptr() as usize).collect();
         self.inputs = body.call.get().framework().target.finds_kept.then(|| inputs.to_vec());
+        Ok(())
     }
 
     /// Whether the target still has some of the arguments' memory.
@@ -109,7 +130,7 @@ impl<'py> Keeping<'py> {
         for array in arrays {
             if is_cheap || self.addresses.contains(&(array.as_ptr() as usize)) {
                 let span = span_of(array)?;
-                let inputs = ports.iter().enumerate().filter(|(_, x)| overlap(&x.span, &span));
+                let inputs = self.spans.iter().enumerate().filter(|(_, own)| overlap(own, &span));
                 found.extend(inputs.map(|(input, _)| (input, array.clone())));
             }
         }

@@ -13,6 +13,7 @@ from .subscripts import Subscripts
 _COND = torch.ops.higher_order.cond
 # torch's distributions raise unless this holds.
 _VALIDATES = getattr(torch, "_is_all_true", None)
+_NORMS = torch.nn.functional.batch_norm, torch.nn.functional.instance_norm
 _READERS = {
     getattr(torch.Tensor, name): name
     for name in ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__")
@@ -41,6 +42,9 @@ class Guards(torch.overrides.TorchFunctionMode):
             # Arithmetic takes this for a number. A branch on it is refused later.
             number = args[0].detach().reshape(())
             return number.long() if number.dtype is torch.bool else number.clone()
+        if func in _NORMS:
+            with self._recorder.choosing_kernel():
+                return func(*args, **(kwargs or {}))
         writes = self._recorder.writes
         function = self._subscripts.put if func == torch.Tensor.__setitem__ else func
         result = function(*args, **(kwargs or {}))

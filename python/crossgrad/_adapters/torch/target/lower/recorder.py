@@ -57,6 +57,7 @@ class Recorder(_Mode):
         self.draw: int | None = None
         """Likewise for the number of a draw."""
         self.writes = 0
+        self._chooses_kernel = False
         self._note_captured, self._fakes = note_captured, inference.fake_mode(environment)
         self._values: dict[int, tuple[Array, Value]] = {}
         self._captured: set[int] = set()
@@ -83,6 +84,8 @@ class Recorder(_Mode):
     def _with_sizes(self, nest: Any) -> Any:
         if self._symbols is None:
             return nest
+        if self._chooses_kernel:
+            self._symbols.forget_limits()
         if (assumption := self._symbols.assumption()) is not None:
             self.refuse(*assumption)
         return self._symbols.described(nest)
@@ -100,6 +103,16 @@ class Recorder(_Mode):
                 raise
         if self._refusal is not None:
             raise self._refusal
+
+    @contextlib.contextmanager
+    def choosing_kernel(self) -> Iterator[None]:
+        """A block in which a bound on a length is one of cuDNN's, and changes no result."""
+        self._with_sizes(())
+        self._chooses_kernel = True
+        try:
+            yield
+        finally:
+            self._chooses_kernel = False
 
     def finish(self, outputs: Sequence[Array]) -> Program:
         self.program.outputs = self._with_sizes([self._value(output) for output in outputs])
