@@ -8,7 +8,7 @@ import pytest
 from cells import PAIRS, directions, from_source, to_target
 
 import crossgrad as cg
-from support import DRJIT, JAX, PAIRS, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp
+from support import DRJIT, JAX, PUBLIC_ONLY, TF, TORCH, assert_close, error_text, ramp
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 X = ramp(3)

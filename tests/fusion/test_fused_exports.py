@@ -80,9 +80,10 @@ def test_a_model_with_an_open_batch_size(training):
     model = UNet().train(training)
     net = cg.wrap_module(model, "jax", route="fused")
     images = jax.ShapeDtypeStruct((BATCH, 3, 4, 4), "float32")
-    program = reloaded(lambda x: net.apply(net.params, net.state, x)[0], images)
     x = np.random.default_rng(0).standard_normal((5, 3, 4, 4), "float32")
-    assert_close(in_jax(program, x), in_torch(model, x))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        program = reloaded(lambda x: net.apply(net.params, net.state, x)[0], images)
+        assert_close(in_jax(program, x), in_torch(model, x))
 
 
 @pytest.mark.parametrize(

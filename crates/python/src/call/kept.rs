@@ -72,9 +72,9 @@ impl<'py> Keeping<'py> {
         inputs: &[Object<'py>],
         ports: &[Port],
     ) -> PyResult<()> {
+        let has_no_gpu = body.call.get().framework().profile.cuda.is_none();
         let span = |(input, port): (_, &Port)| {
-            let is_host_copy =
-                port.source_device != Device::Host && port.target_device == Device::Host;
+            let is_host_copy = has_no_gpu && port.source_device != Device::Host;
             if is_host_copy { span_of(input) } else { Ok(port.span.clone()) }
         };
         self.spans = inputs.iter().zip(ports).map(span).collect::<PyResult<_>>()?;
