@@ -121,7 +121,7 @@ class Trace:
         events = self.events
         if not events:
             return "Nothing crossed."
-        parts = [_passes(events), _copies(events)]
+        parts = [_passes(events), _copies(events), _routes(events)]
         if self._listener and self._listener.dropped:
             parts.append(f"The trace was full, and lacks {self._listener.dropped:,} later events.")
         return "\n\n".join(filter(None, parts))
@@ -139,8 +139,8 @@ class Trace:
 def trace() -> Trace:
     """Records each pass and crossing of a `with` block, on every thread.
 
-    Printing the trace shows what was shared, what was copied and why, and how long each pass
-    took. It keeps its first 500,000 events.
+    Printing the trace shows what was shared, what was copied and why, how long each pass took and
+    which route it had. It keeps its first 500,000 events.
 
     Examples:
         >>> import crossgrad as cg, jax.numpy as jnp, torch
@@ -192,6 +192,13 @@ def _passes(events: Iterable[Event]) -> str:
     ]
     heading = "function direction pass count ms shared copied waits hits misses"
     return table(heading.split(), rows, right=range(3, 10))
+
+
+def _routes(events: Iterable[Event]) -> str:
+    calls = (e for e in events if e.kind == "pass" and e.route and e.function != "convert")
+    rows = dict.fromkeys((e.function, e.direction, e.route, e.why or "") for e in calls)
+    heading = ["function", "direction", "route", "why not fused"]
+    return table(heading, [*map(list, rows)], right=()) if rows else ""
 
 
 def _copies(events: Iterable[Event]) -> str:

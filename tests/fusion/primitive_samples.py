@@ -151,6 +151,31 @@ def assert_like(found, expected, what):
     return np.testing.assert_allclose(found, expected, tolerance, tolerance * scale, err_msg=what)
 
 
+def in_64_bits(function, seeds, arrays):
+    def widened(x):
+        return x.astype(np.result_type(x.dtype, np.float64)) if is_tracked(x) else x
+
+    tracked = {n: widened(x) for n, x in enumerate(arrays) if is_tracked(x)}
+    with jax.enable_x64(True):
+        given = lambda tracked: function(*(tracked.get(n, x) for n, x in enumerate(arrays)))
+        pull = jax.vjp(lambda tracked: {n: given(tracked)[n] for n in seeds}, tracked)[1]
+        (gradients,) = pull({n: widened(seed).conj() for n, seed in seeds.items()})
+        return jax.device_get((given(tracked), {n: x.conj() for n, x in gradients.items()}))
+
+
+def assert_as_exact(found, expected, exact, what):
+    """Where rounding is magnified, JAX's own result shows how much error is due."""
+    try:
+        assert_like(found, expected, what)
+    except AssertionError:
+        is_alike = found.shape == expected.shape and str(expected.dtype) in str(found.dtype)
+        if not (is_alike and is_tracked(expected)):
+            raise
+        ours, own = (abs(np.asarray(x) - exact()).max() for x in (found.detach().cpu(), expected))
+        if not ours <= 4 * own:
+            raise
+
+
 def compare(sample, arguments):
     """The primitives of a sample, and its refusal. Raises if it fuses and is wrong."""
     function, arrays = flat_function(sample, arguments)
@@ -170,10 +195,11 @@ def compare(sample, arguments):
         if " gives " in str(error):  # The check has found a wrong rule.
             raise
         return names_in(jaxpr), str(error).partition("\n")[0]
+    exact = functools.cache(lambda: in_64_bits(function, seeds, arrays))
     for n, (found, expected) in enumerate(zip(results, values, strict=True)):
-        assert_like(found, expected, f"result {n}")
+        assert_as_exact(found, expected, lambda n=n: exact()[0][n], f"result {n}")
     for found, (n, expected) in zip(slopes, gradients.items(), strict=True):
-        assert_like(found, expected, f"gradient {n}")
+        assert_as_exact(found, expected, lambda n=n: exact()[1][n], f"gradient {n}")
     return names_in(jaxpr), None
 
 

@@ -315,3 +315,4 @@ def test_a_trace_tells_the_route():
     outer = [e for e in trace.events if e.kind == "pass" and e.direction == "jax -> torch"]
     calls = [(e.route, e.why is None) for e in outer if e.phase == "call"]
     assert calls == [("callback", False), ("callback", True), ("fused", True)]
+    assert "callback  XLA does not compile the body" in str(trace)
