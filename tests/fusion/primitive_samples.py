@@ -61,6 +61,8 @@ UNIQUE = {
 
 def of_harness(harness):
     unique = UNIQUE.get(harness.group_name, lambda results: results)
+    if harness.group_name == "sort" and not harness.params["is_stable"]:
+        unique = lambda ys: ys[: harness.params["num_keys"]]
     return Sample(
         harness.fullname,
         lambda *arrays: unique(harness.dyn_fun(*arrays)),

@@ -36,7 +36,7 @@ def renormed(x):
 IDIOMS = {
     "index by a value": picked,
     "item": renormed,
-    "distribution": lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.flip(0)),
+    "distribution": lambda x: torch.distributions.Normal(x, x.exp(), True).log_prob(x.flip(0)),
     "weight norm": lambda x: torch._weight_norm(x.view(2, 2), x[:2, None].exp(), 0).flatten(),
     "shifts": lambda x: x * ((x.long().abs() << 3) >> 1),
 }
@@ -51,7 +51,7 @@ def test_the_value_and_the_gradient_are_torchs(name):
 
 
 def test_what_torch_would_refuse_spoils_the_result():
-    density = fuse(lambda x: torch.distributions.Exponential(x).log_prob(x * x))
+    density = fuse(lambda x: torch.distributions.Exponential(x, validate_args=True).log_prob(x * x))
     quotient = fuse(lambda a, b: (a // b).float())
     numbers = jax.numpy.array([7, -4])
     assert_same(jax.jit(quotient)(numbers, numbers - 2), np.array([1, 0], "float32"))
