@@ -173,11 +173,9 @@ def test_a_fault_of_the_body_keeps_its_own_type():
 
 def test_labels_of_32_bits():
     table, labels = ramp(5, 3), np.array([4, 0, 2], "int32")
-    body = lambda table, labels: F.cross_entropy(
-        F.embedding(labels, table).sin(), labels.long() // 2
-    )
+    body = lambda table, labels: F.cross_entropy(F.embedding(labels, table).sin(), labels // 2)
     own = torch.tensor(table, requires_grad=True)
-    loss = body(own, torch.tensor(labels))
+    loss = body(own, torch.tensor(labels).long())
     found = jax.jit(jax.value_and_grad(fuse(body)))(table, labels)
     assert_close(found, [loss.detach(), *torch.autograd.grad(loss, own)])
 

@@ -13,6 +13,7 @@ import torch
 from ...._core import Body, Spec
 from ...._protocol import Array, Derivatives, Mask
 from .. import private
+from .labels import widening
 from .modes import recording, takes_gradients
 
 
@@ -67,10 +68,10 @@ def _no_foreign_kernels() -> Iterator[None]:
 def run_trial(body: Body, inputs: list[Array], active: Mask) -> list[Array]:
     # A compiler may learn only later that it must differentiate the call.
     if not takes_gradients(body) and not any(active):
-        with torch.no_grad():
+        with torch.no_grad(), widening(inputs):
             return body(*inputs)
     tracked = [takes_gradients(body) or flag for flag in active]
-    with recording():
+    with recording(), widening(inputs):
         return body(*(_tracked(x) if flag else x for x, flag in zip(inputs, tracked)))
 
 

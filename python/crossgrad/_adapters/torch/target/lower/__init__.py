@@ -16,6 +16,7 @@ from ....._runtime.fusion import blame, programs
 from ....._runtime.probes import refusal
 from ... import private
 from ..journal import differs
+from ..labels import widening
 from ..modes import recording
 from .branches import TakenBranches
 from .derivatives import derived
@@ -45,7 +46,7 @@ class TorchTracer(Tracer):
             recorder = Recorder(list(map(self.value, specs)), self._note_captured)
         with torch.random.fork_rng([]), _portable_kernels(), recording():
             torch.default_generator.manual_seed(0)
-            with recorder.recording(), Guards(recorder):
+            with recorder.recording(), Guards(recorder), widening(recorder.inputs):
                 recorder.finish(derived(function, recipe)(*recorder.inputs))
         return recorder.program
 
