@@ -20,8 +20,9 @@ _PLACES = {
     "bridge": ("_modules.bridge", "Bridge"),
     "stateless model": ("_modules.stateless", "StatelessModel"),
     "torch module": ("_adapters.torch.models.module", "WrappedModule"),
+    "torch part": ("_adapters.torch.models.parts", "Part"),
     "torch checkpoint hook": ("_adapters.torch.models.module", "check_checkpoint"),
-    "keras layer": ("_adapters.tf.models.layer", "restore"),
+    "keras layer": ("_keras.layer", "restore"),
 }
 
 

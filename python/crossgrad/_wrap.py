@@ -37,7 +37,8 @@ def wrap(
     The source differentiates the call as one of its own operations, eagerly and in compiled code.
     Arguments and results are any nesting of containers, arrays and other values. A framework is
     named by `"torch"`, `"jax"`, `"tf"` or `"tensorflow"`, `"drjit"`, `"numpy"`, `"cupy"`, `"warp"`,
-    the name of a registered adapter, or its module.
+    `"autograd"`, `"pytensor"` (a source only), `"keras"` (its backend), the name of a registered
+    adapter, or its module.
 
     Args:
         source: The caller's framework. Without it, each call takes it from its arguments.

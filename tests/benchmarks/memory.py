@@ -35,8 +35,13 @@ def _settle():
 
 
 def host_growth(run):
-    """How many megabytes above its start the process's resident size goes during `run`."""
+    """`host_peak` of a second run."""
     run()
+    return host_peak(run)
+
+
+def host_peak(run):
+    """How many megabytes above its start the process's resident size goes during `run`."""
     _settle()
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _status("VmRSS")

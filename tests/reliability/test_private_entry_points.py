@@ -52,9 +52,9 @@ CHANGES = {
 }
 
 
-def load(adapter):
-    """Runs an adapter's probes afresh, the lazy ones too. Returns those that passed."""
-    spec = importlib.util.find_spec(f"crossgrad._adapters.{adapter}.private")
+def load(package):
+    """Runs a package's probes afresh, the lazy ones too. Returns those that passed."""
+    spec = importlib.util.find_spec(f"crossgrad.{package}.private")
     module = importlib.util.module_from_spec(spec)
     probes.FOUND.clear()
     spec.loader.exec_module(module)
@@ -85,14 +85,14 @@ def check_each_probe():
     assert not context()._initialized and not torch.cuda.is_initialized()
 
     find, tried = probes._find, set()
-    for adapter in ADAPTERS:
+    for package in *(f"_adapters.{adapter}" for adapter in ADAPTERS), "_keras":
         sabotage(find, lambda _, original: original)
-        working = load(adapter)
+        working = load(package)
         assert not [name for name in probes.CHANGED if "cuda" not in name], probes.CHANGED
         for ending in CHANGES:
             for victim in [name for name in working if name.endswith(ending)]:
                 sabotage(find, lambda name, x, v=victim: changed(name, x) if name == v else x)
-                assert victim not in load(adapter), victim
+                assert victim not in load(package), victim
                 tried.add(ending)
         probes.CHANGED.clear()
     assert tried == set(CHANGES), set(CHANGES) - tried
@@ -148,7 +148,7 @@ def test_what_has_no_public_route_is_refused_by_name(monkeypatch, adapter, victi
     monkeypatch.setattr(probes, "_find", find)
     sabotage(find, lambda name, found: change(found) if name.endswith(victim) else found)
     with pytest.raises(NotImplementedError, match=f"{victim}.*doctor"):
-        load(adapter)
+        load(f"_adapters.{adapter}")
 
 
 def test_a_site_outlives_a_lowering_that_does_not_keep_it():

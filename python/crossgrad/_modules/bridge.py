@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _protocol, _stored
 from .._core import Spec
 from .._protocol import Array, Functional, Role, Weights
-from .._runtime import registry
+from .._protocol.models import WHOLE, Entry, Path
+from .._runtime import members, registry
+from .._runtime.forms import Composite
 from .._wrap import Route, convert, wrap
+from . import flat
 
+_RUNNERS = ("forward", "call", "__call__")
 _SAME_FAMILY = "Use weights that were saved from a model of the same architecture."
 
 
@@ -21,8 +26,8 @@ def _functional(module: object) -> tuple[str, Functional]:
             return framework.adapter.name, form
     raise TypeError(
         "wrap_module takes a torch.nn.Module, a Keras model or layer, a tf.Module, a Flax NNX "
-        "module, an Equinox module or a model of a registered adapter, "
-        f"not a {type(module).__name__}. For a function, use wrap."
+        "module, an Equinox module, a pair of a Linen or Haiku model and its variables, or a model "
+        f"of a registered adapter, not a {type(module).__name__}. For a function, use wrap."
     )
 
 
@@ -33,9 +38,16 @@ class Bridge(_protocol.Bridge):
         source: str,
         roles: dict[str, Role] | None = None,
         route: Route = "auto",
+        out: object = None,
+        copy: bool | None = None,
+        share_frozen: bool = False,
     ) -> None:
         self.module, self.source, self.route = module, source, route
+        self._options = route, out, copy, share_frozen
         self.target, form = _functional(module)
+        self._composite = form if isinstance(form, Composite) else None
+        if share_frozen:
+            form._share_frozen()
         if route == "fused" and (seed := form._draw_seed()) is not None:
             from .seeded import SeededForm
 
@@ -44,31 +56,65 @@ class Bridge(_protocol.Bridge):
             form.adopt(roles)
         self.form, self.name, self.roles = form, form.name, form.roles
         self.specs = {name: _spec(value) for name, value in form.read().items()}
-
-        # The model's own arguments keep their places, and so their names in an error.
-        def run(*args: Any, **kwargs: Any) -> tuple[Any, Weights]:
-            weights, mode = kwargs.pop("model weights"), kwargs.pop("model mode")
-            return form.apply(weights, mode, args, kwargs)
-
-        def stand_ins(kwargs: Any, specs: list[Spec], device: int | None) -> dict[int, Array]:
-            places = kwargs["model weights"].items()
-            found = {n: form.stand_in(name, specs[n], device) for name, n in places}
-            return {n: weight for n, weight in found.items() if weight is not None}
-
-        vars(run)["_crossgrad_stand_ins"] = stand_ins
-        run.__name__ = run.__qualname__ = self.name
-        vars(run)["_crossgrad_may_be_traced"] = form.may_be_traced
         # In a tuple, since older versions of Dynamo take an attribute with `__get__` for a method.
-        self._run = (wrap(source, self.target, route=route)(run),)
+        self._runs = tuple(
+            wrap(source, self.target, route=route, out=declared, copy=copy)(
+                flat.body(form, declared)
+            )
+            for declared in (flat.declared(form, out), None)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _stored.Named("bridge"), (self.module, self.source, self.roles, self.route)
+        return _stored.Named("bridge"), (self.module, self.source, self.roles, *self._options)
 
     def __call__(
         self, weights: Weights, training: bool | None, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
-        context = {"model weights": weights, "model mode": self.form.mode(training)}
-        return self._run[0](*args, **kwargs, **context)
+        return self._enter(WHOLE, weights, training, args, kwargs)
+
+    def _enter(
+        self, entry: Entry, weights: Weights, training: bool | None, args: Any, kwargs: Any
+    ) -> tuple[Any, Weights]:
+        context = {flat.WEIGHTS: weights, flat.MODE: self.form.mode(training)}
+        if entry.path or entry.modes:
+            found = self._find(entry.path)[0]
+            if entry.path and not callable(found):
+                raise TypeError(f"{members.label(self.name, entry.path)} cannot be called.")
+            # The runtime learns what a body may do from the code that it can reach.
+            code = found.__func__ if isinstance(found, types.MethodType) else None
+            context[flat.ENTRY] = entry.path, entry.modes, code
+        result: tuple[Any, Weights] = self._runs[bool(entry.path)](*args, **kwargs, **context)
+        return result
+
+    def _find(self, path: Path) -> tuple[Any, bool]:
+        if (form := self._composite) is None:
+            raise AttributeError(f"{self.name}: only the model itself can be called.")
+        if not path:
+            return form.root(), True
+        owner = members.follow(form.root(), path[:-1])
+        value, step = members.follow(owner, path[-1:]), path[-1]
+        if isinstance(value, form.part_types):
+            return value, True
+        if isinstance(value, types.MethodType) and step not in _RUNNERS:
+            if any(hasattr(cls, step) for cls in form.part_types if isinstance(owner, cls)):
+                self._refuse(path, f"is a method with which {self.target} manages the original")
+        elif members.is_setting(value):
+            if members.is_computed(owner, step):
+                self._refuse(path, "is a property, which would see the original's weights")
+            return value, False
+        elif not callable(value) and not isinstance(value, tuple | list | Mapping):
+            self._refuse(path, "holds arrays of the original, and not the weights under training")
+        return value, True
+
+    def _refuse(self, path: Path, reason: str) -> NoReturn:
+        raise AttributeError(
+            f"{members.label(self.name, path)} {reason}. Use the wrapped model's own weights and "
+            "methods, or the original after write_back."
+        )
+
+    def _for_source(self, source: str) -> Bridge:
+        name = registry.resolve(source, "source").adapter.name
+        return Bridge(self.module, name, self.roles, *self._options)
 
     def initial_weights(self) -> Weights:
         # The source's optimizer and the model's may each write in place.

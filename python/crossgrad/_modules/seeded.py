@@ -9,11 +9,13 @@ import numpy as np
 
 from .._core import Spec
 from .._protocol import Array, Functional, Role, Weights
+from .._protocol.models import Entry
+from .._runtime.forms import Composite, enter
 from .._runtime.fusion.fused import SEED
 from .._wrap import convert
 
 
-class SeededForm(Functional):
+class SeededForm(Composite):
     """The key is two words, and each call moves it on."""
 
     def __init__(self, form: Functional, target: str, seed: int) -> None:
@@ -35,12 +37,12 @@ class SeededForm(Functional):
     def mode(self, training: bool | None) -> Hashable:
         return self._form.mode(training)
 
-    def apply(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def enter(
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
         if "uint" in str(weights[SEED].dtype):
             raise TypeError(f'{self.name}: "{SEED}" must hold int32. Use .view("int32") on a key.')
-        out, state = self._form.apply(_without_key(weights), mode, args, kwargs)
+        out, state = enter(self._form, entry, _without_key(weights), mode, args, kwargs)
         return out, {**state, SEED: weights[SEED] + 1}
 
     def write_back(self, weights: Weights) -> object:

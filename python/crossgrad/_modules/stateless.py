@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import _core, _stored
 from .._protocol import Array, Bridge, Weights
+from .._protocol.models import WHOLE, Entry
+from .._runtime import members
 from .._runtime.registry import overrides
 from .._wrap import convert
 
@@ -40,19 +43,38 @@ class StatelessModel:
 
         Without `training`, the mode is the one that the original model is in now.
         """
+        return self._apply(WHOLE, params, state, *args, training=training, **kwargs)
+
+    def method(self, name: str) -> Callable[..., tuple[Any, Weights]]:
+        """A function like `apply` for a method or a part, such as `"encode"` or `"blocks.-1"`."""
+        path = members.path_of(name)
+        if not callable(self._bridge._find(path)[0]):
+            raise TypeError(f"{members.label(self._bridge.name, path)} cannot be called.")
+        return functools.partial(self._apply, Entry(path))
+
+    def _apply(
+        self,
+        entry: Entry,
+        params: Mapping[str, Array],
+        state: Mapping[str, Array],
+        /,
+        *args: Any,
+        training: bool | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, Weights]:
         if training is not None and not isinstance(training, bool):
             raise TypeError(
                 f"{self._bridge.name}: training must be True, False or None, not a "
                 f"{type(training).__name__}. In compiled code, make it a static argument."
             )
         weights = {name: self._own(name, w) for name, w in self._merged(params, state).items()}
-        out, updates = self._bridge(weights, training, args, kwargs)
+        out, updates = self._bridge._enter(entry, weights, training, args, kwargs)
         return out, {name: updates.get(name, weights[name]) for name in self._state}
 
     def write_back(self, params: Mapping[str, Array], state: Mapping[str, Array]) -> Any:
         """Copies these weights into the original model, and returns it.
 
-        An Equinox model is immutable, so the result is a new one.
+        For an immutable model, such as Equinox's, the result is a new one.
         """
         return self._bridge.write_back(self._merged(params, state))
 

@@ -101,6 +101,9 @@ class Arrays:
         """The children of a container registered with the framework, and how to rebuild it."""
         return None
 
+    def _meet(self, container: object, children: list[Array]) -> None:
+        """Is shown each rebuilt container that some framework has registered."""
+
     def sweep(self) -> None:
         """Lets go of any imported memory that the framework or its adapter releases lazily."""
 

@@ -6,7 +6,7 @@ Each kind of model has one `Functional` form, and each source one way to present
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._core import Spec
 from .flat import Array
@@ -15,6 +15,19 @@ Role: TypeAlias = Literal["trained", "frozen", "state"]
 """A call may change state, which has no derivative. It only reads the other two."""
 
 Weights: TypeAlias = dict[str, Array]
+
+Path: TypeAlias = tuple[Any, ...]
+"""The way to a method or a part of a model. A step is a name, or a tuple that stands for `[]`."""
+
+
+class Entry(NamedTuple):
+    """Where a call enters a model, and the parts that have a mode of their own, by name."""
+
+    path: Path = ()
+    modes: tuple[tuple[str, bool], ...] = ()
+
+
+WHOLE = Entry()
 
 
 class Models:
@@ -45,6 +58,10 @@ class Models:
 
         For `None`, the caller gets an object with `params`, `state`, `apply` and `write_back`.
         """
+        return None
+
+    def _first_state(self, bridge: Bridge, weights: Weights) -> Weights | None:
+        """If a checkpoint is recomputing a fused Keras layer, its state in the first run."""
         return None
 
 
@@ -123,6 +140,10 @@ class Functional:
         """
         raise NotImplementedError
 
+    def _share_frozen(self) -> None:
+        """Leaves the frozen weights to the original, and out of `roles`."""
+        raise ValueError(f"{self.name}: share_frozen=True is for torch models.")
+
     def _draw_seed(self) -> int | None:
         """Where a fused model's key starts. `None` if its generators are among its state."""
         return None
@@ -178,6 +199,20 @@ class Bridge:
 
         If `training` is `None`, the mode is the one that the model is in.
         """
+        raise NotImplementedError
+
+    def _enter(
+        self, entry: Entry, weights: Weights, training: bool | None, args: Any, kwargs: Any
+    ) -> tuple[Any, Weights]:
+        """The same call, of any method or part."""
+        raise NotImplementedError
+
+    def _find(self, path: Path) -> tuple[Any, bool]:
+        """What the model has there, and whether it is a method or a part, and so no setting."""
+        raise NotImplementedError
+
+    def _for_source(self, source: str) -> Bridge:
+        """The same model for another caller, as when Keras loads it on another backend."""
         raise NotImplementedError
 
     def initial_weights(self) -> Weights:

@@ -6,6 +6,8 @@ import collections
 import copy
 import dataclasses
 import functools
+import operator
+import sys
 import types
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, TypeAlias
@@ -21,6 +23,34 @@ Split: TypeAlias = tuple[Sequence[Any], Sequence[str], Callable[[list[Any]], Any
 
 
 def split(value: Any) -> Split | None:
+    if _is_keras_variable(value):
+        # It stands for its backend's array.
+        return [value.value], [""], operator.itemgetter(0)
+    found = take_apart(value)
+    if found is None or not _is_shared(value):
+        return found
+    return *found[:2], functools.partial(_announce, found[2])
+
+
+def _is_keras_variable(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("keras"), "Variable", ()))
+
+
+def _is_shared(value: object) -> bool:
+    """Whether a library or a user has registered its class with a framework, as a tree."""
+    package = str(type(value).__module__).partition(".")[0]
+    is_builtin = package in sys.stdlib_module_names or registry.is_known(package)
+    return not is_builtin and _registered(value) is not None
+
+
+def _announce(rebuild: Callable[[list[Any]], Any], children: list[Any]) -> Any:
+    rebuilt = rebuild(children)
+    for framework in registry.loaded():
+        framework.adapter.arrays._meet(rebuilt, children)
+    return rebuilt
+
+
+def take_apart(value: Any) -> Split | None:
     cls = type(value)
     if isinstance(value, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
         return tuple(value), [f".{name}" for name in cls._fields], cls._make

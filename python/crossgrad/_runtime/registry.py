@@ -97,7 +97,9 @@ def imported() -> list[Framework]:
 
 def resolve(framework: object, role: str) -> Framework:
     """The framework that a user named, as a string or a module."""
-    if isinstance(framework, types.ModuleType):
+    if is_keras(framework):
+        name = _name_of(importlib.import_module("keras").backend.backend())
+    elif isinstance(framework, types.ModuleType):
         name = _name_of(framework.__name__.partition(".")[0])
     elif isinstance(framework, str):
         name = _name_of(framework)
@@ -107,6 +109,12 @@ def resolve(framework: object, role: str) -> Framework:
         choices = ", ".join(map(repr, {**BUILT_IN, **_frameworks}))
         raise ValueError(f"Unknown {role} framework {framework!r}. Choose one of {choices}.")
     return _frameworks.get(name) or _load(name)
+
+
+def is_keras(framework: object) -> bool:
+    """Whether a user named Keras, which stands for its backend."""
+    name = framework.__name__ if isinstance(framework, types.ModuleType) else framework
+    return name == "keras" and _name_of("keras") is None
 
 
 def classify(cls: type) -> tuple[Framework | None, bool]:

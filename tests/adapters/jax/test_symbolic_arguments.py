@@ -1,16 +1,26 @@
-"""A call cannot be traced at the symbolic sizes of `jax.export`."""
+"""A callback has shapes at symbolic sizes, though it cannot be exported."""
 
 import jax
 import pytest
+import torch
 
 import crossgrad as cg
 
+(N,) = jax.export.symbolic_shape("n")
+X, W = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((3,), (N, 3)))
 
-def test_the_error_names_the_argument():
-    @cg.wrap("jax", "numpy")
-    def product(x, w):
-        return x * w
 
-    x, w = (jax.ShapeDtypeStruct(s, "float32") for s in ((3,), jax.export.symbolic_shape("n, 3")))
-    with pytest.raises(TypeError, match=r"product: args\[1\] has the symbolic shape \(n, 3\)"):
-        jax.eval_shape(product, x, w)
+@cg.wrap("jax", "torch")
+def product(x, w):
+    return x * w, torch.cat([w, w]), w.sum(0), w[:4]
+
+
+def test_shapes_follow_the_symbols():
+    same, doubled, summed, cropped = jax.eval_shape(product, X, W)
+    assert (same.shape, doubled.shape, summed.shape) == ((N, 3), (2 * N, 3), (3,))
+    assert jax.export.is_symbolic_dim(cropped.shape[0]) and cropped.shape[0] != N
+
+
+def test_an_export_names_the_fused_route():
+    with pytest.raises(NotImplementedError, match='route="fused"'):
+        jax.export.export(jax.jit(product))(X, W)

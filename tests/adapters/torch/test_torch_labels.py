@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 
 import crossgrad as cg
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ..._core import Buffer, Profile, Spec
 from ..._protocol import Array, Arrays, Container
-from . import donation, gpu, private
+from . import containers, donation, gpu, private
 
 _STREAMS: dict[Any, int | None] = {}
 """For each device that an array has left, the stream that its export was given."""
@@ -85,12 +85,14 @@ class JaxArrays(Arrays):
         return gpu.reserved_memory() if out_of_memory else gpu.mixed_memory(error)
 
     def split(self, value: object) -> Container | None:
-        if jax.tree_util.all_leaves([value]):
+        if type(value) in containers.ADOPTED or jax.tree_util.all_leaves([value]):
             return None
         # Only `value` is opened, though it may turn up inside itself.
         roots = [value]
         children, node = jax.tree.flatten(value, lambda _: not roots or roots.pop() is None)
         return children, node.unflatten
+
+    _meet = staticmethod(containers.adopt)
 
     def disabled_64_bit(self) -> str | None:
         return None if jax.config.jax_enable_x64 else "jax_enable_x64"

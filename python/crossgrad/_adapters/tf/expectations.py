@@ -172,23 +172,6 @@ def traces_functions(trace: Callable[..., Any]) -> bool:
     return any(trace.__name__ in function.__code__.co_names for function in functions)
 
 
-def knows_safe_mode(ask: Callable[[], object]) -> bool:
-    import keras
-
-    seen = []
-
-    class Asking:
-        @classmethod
-        def from_config(cls, _: object) -> Asking:
-            seen.append(ask())
-            return cls()
-
-    for is_safe in True, False:
-        config = {"class_name": "Asking", "config": {}}
-        keras.saving.deserialize_keras_object(config, {"Asking": Asking}, safe_mode=is_safe)
-    return seen == [True, False]
-
-
 def asks_at_call_time(captures: Any) -> bool:
     """Whether a function takes a value from the closure that its graph's `captures` hold."""
 

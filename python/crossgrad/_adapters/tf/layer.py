@@ -1,5 +1,5 @@
 """The name that pickles without a format version hold."""
 
-from .models.layer import restore as _restore
+from ..._keras.layer import restore as _restore
 
 __all__ = ["_restore"]

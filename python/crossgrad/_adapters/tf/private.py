@@ -68,9 +68,6 @@ def _xla_context() -> Any:
 __getattr__ = on_first_use(
     globals(),
     xla_context=_xla_context,
-    in_safe_mode=lambda: probe(
-        "keras.src.saving.serialization_lib", "in_safe_mode", expect.knows_safe_mode
-    ),
     **shared("new_tape add_tape remove_tape watch tape_gradient", _taping),
     **shared(
         "gradient_types record_operation is_stopped stop_recording restart_recording "

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..._core import Op, Spec
-from .expression import Sizes, Type, evaluate
+from .expression import Expression, Sizes, Type, evaluate
 from .guess import guess_shapes
 from .samples import MAX_ELEMENTS, Samples, elements, same_kinds, specs_at
 
@@ -62,6 +62,18 @@ class OpenCall:
         named = dict(zip(self._names.values(), sizes))
         shapes = guess_shapes(self._samples, list(named))
         return [tuple(max(evaluate(size, named), 0) for size in shape) for shape in shapes]
+
+    def shapes_in(self, sizes: Sequence[Any], unknown: Callable[[], Any]) -> list[tuple[Any, ...]]:
+        """The same in a compiler's symbolic sizes, for a program that will never run."""
+        named = dict(zip(self._names.values(), sizes))
+
+        def size(known: int | None, guess: int | Expression) -> Any:
+            if known is not None:
+                return known
+            return guess.evaluate(named) if isinstance(guess, Expression) else unknown()
+
+        guesses = guess_shapes(self._samples, list(named))
+        return [tuple(map(size, *shapes)) for shapes in zip(self._shapes, guesses)]
 
     def _specs_at(self, sizes: Sequence[int]) -> list[Spec] | None:
         try:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
-from ...._protocol import Array, Role, Weights
-from ...._runtime.forms import has_parameter, unique
+from ...._protocol import Role, Weights
+from ...._protocol.models import Entry
+from ...._runtime.forms import has_parameter, is_open, unique
+from ...._runtime.members import follow, path_of
 from ..arrays import is_inexact
-from .traced_form import TracedForm, from_random_words, is_array, is_key, path_name, random_words
+from .traced_form import TracedForm, is_array, is_key, path_name, plain, typed
 
 
 class EquinoxForm(TracedForm):
+    part_types = (eqx.Module,)
+
     def __init__(self, model: Any, state: Any) -> None:
         super().__init__()
         self.model, self.name = model, type(model).__name__
@@ -26,66 +30,73 @@ class EquinoxForm(TracedForm):
         self.leaves = [self._named(path, leaf, "trained") for path, leaf in leaves]
 
         indices = [(path, leaf) for path, leaf in leaves if _is_index(leaf)]
-        self.state = self._initial_state() if indices and state is None else state
-        self.gaps = [
-            (index, jax.tree.map_with_path(self._namer(path), self.state.get(index)))
-            for path, index in indices
-        ]
-        flags = [leaf for path, leaf in leaves if path_name(path[-1:]) == "inference"]
-        if flags:
-            self.training = not all(flags)
+        state = self._initial_state() if indices and state is None else state
+        # `State.set` would refuse weights of another precision, so the state is built anew.
+        self.state_leaves, self.state_tree = jax.tree.flatten(state)
+        numbered = self.state_tree.unflatten(range(len(self.state_leaves)))
+        for prefix, index in indices:
+            for path, n in jax.tree.leaves_with_path(numbered.get(index)):
+                self.state_leaves[n] = self._named((*prefix, *path), self.state_leaves[n], "state")
 
-        self.takes = {n for n in ("key", "state", "training") if has_parameter(model.__call__, n)}
+        flags = {path: leaf for path, leaf in leaves if path_name(path[-1:]) == "inference"}
+        if flags:
+            self.training = not all(flags.values())
+        self.switches = [path_name(path[:-1]) for path in flags if len(path) > 1]
         self.key_name = None
-        if "key" in self.takes and any(map(_is_dropout, jax.tree.leaves(model, _is_dropout))):
+        takes_key = not callable(model) or has_parameter(model.__call__, "key")
+        if takes_key and any(map(_is_dropout, jax.tree.leaves(model, _is_dropout))):
             key = jax.random.key(random.getrandbits(31))
             self.key_name = self._named((jax.tree_util.GetAttrKey("key"),), key, "state").name
+            self.made_up_seeds = [self.key_name]
         self.seeds = [name for name, value in self.initial.items() if is_key(value)]
 
+    def root(self) -> object:
+        return self.model
+
     def read(self) -> Weights:
-        return {name: _plain(value) for name, value in self.initial.items()}
+        return {name: plain(value) for name, value in self.initial.items()}
 
     def run(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
         model, state = self._filled(weights)
-        kwargs, updates = dict(kwargs), {}
         if mode is not None and self.training not in (None, mode):
             model = eqx.nn.inference_mode(model, not mode)
-        if mode is not None and "training" in self.takes:
+        for name, training in entry.modes:
+            flag = functools.partial(follow, path=(*path_of(name), "inference"))
+            model = eqx.tree_at(flag, model, not training)
+        function, kwargs, updates = follow(model, entry.path), dict(kwargs), {}
+        if mode is not None and has_parameter(_call_of(function), "training"):
             kwargs["training"] = mode
-        if self.key_name is not None and "key" not in kwargs:
-            key = self._typed(self.key_name, weights)
+        if self.key_name is not None and is_open(_call_of(function), "key", args, kwargs):
+            key = typed(weights[self.key_name], self.initial[self.key_name])
             updates[self.key_name], kwargs["key"] = jax.random.split(key)
-        if state is None:
-            out = model(*args, **kwargs)
+        if state is None or (entry.path and not has_parameter(_call_of(function), "state")):
+            out = function(*args, **kwargs)
         else:
             before = self._stored(state)
-            out, state = self._call_with_state(model, state, args, kwargs)
+            out, state = self._call_with_state(function, state, args, kwargs)
             updates |= {n: new for n, new in self._stored(state).items() if new is not before[n]}
-        return out, {name: jax.lax.stop_gradient(_plain(new)) for name, new in updates.items()}
+        return out, {name: jax.lax.stop_gradient(plain(new)) for name, new in updates.items()}
 
     def write_back(self, weights: Weights) -> object:
         model, state = self._filled(weights)
         return model if state is None else (model, state)
 
     def _call_with_state(
-        self, model: Any, state: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, function: Any, state: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Any]:
-        if "state" in self.takes:
-            result = model(*args, state=state, **kwargs)
+        if has_parameter(_call_of(function), "state"):
+            result = function(*args, state=state, **kwargs)
         else:
-            result = model(*args, state, **kwargs)
+            result = function(*args, state, **kwargs)
         if not isinstance(result, tuple) or not isinstance(result[-1], eqx.nn.State):
             raise TypeError(f"{self.name}: a model with state must return (result, state).")
         return result[0] if len(result) == 2 else result[:-1], result[-1]
 
     def _stored(self, state: Any) -> Weights:
-        return {
-            gap.name: value
-            for index, gaps in self.gaps
-            for gap, value in zip(*map(jax.tree.leaves, (gaps, state.get(index))), strict=True)
-        }
+        pairs = zip(self.state_leaves, jax.tree.leaves(state), strict=True)
+        return {gap.name: value for gap, value in pairs if isinstance(gap, _Gap)}
 
     def _initial_state(self) -> Any:
         try:
@@ -96,9 +107,6 @@ class EquinoxForm(TracedForm):
                 "as in wrap_module((model, state), source)."
             ) from None
 
-    def _namer(self, prefix: Any) -> Any:
-        return lambda path, leaf: self._named((*prefix, *path), leaf, "state")
-
     def _named(self, path: Any, leaf: Any, role: Role) -> Any:
         """Registers an array as a weight, and returns what stands for it."""
         if not is_array(leaf):
@@ -108,21 +116,13 @@ class EquinoxForm(TracedForm):
         self.initial[name] = leaf
         return _Gap(name)
 
-    def _typed(self, name: str, weights: Weights) -> Array:
-        like = self.initial[name]
-        if is_key(like):
-            return from_random_words(weights[name], like)
-        return weights[name] if is_inexact(like) else weights[name].astype(_plain(like).dtype)
-
     def _filled(self, weights: Weights) -> tuple[Any, Any]:
         def fill(leaf: Any) -> Any:
-            return self._typed(leaf.name, weights) if isinstance(leaf, _Gap) else leaf
+            is_gap = isinstance(leaf, _Gap)
+            return typed(weights[leaf.name], self.initial[leaf.name]) if is_gap else leaf
 
-        # `set` uses up the state that it is called on, and tells weak types from plain ones.
-        state = jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x, x.dtype), self.state)
-        for index, gaps in self.gaps:
-            state = state.set(index, jax.tree.map(fill, gaps))
-        return self.tree.unflatten(map(fill, self.leaves)), state
+        model = self.tree.unflatten(map(fill, self.leaves))
+        return model, self.state_tree.unflatten(map(fill, self.state_leaves))
 
 
 class _Gap:
@@ -132,8 +132,10 @@ class _Gap:
         self.name = name
 
 
-def _plain(value: Array) -> Array:
-    return random_words(value) if is_key(value) else jnp.asarray(value)
+def _call_of(function: Any) -> Any:
+    """Equinox makes a module of each bound method, which has the method's own signature."""
+    is_part = isinstance(function, eqx.Module) and not hasattr(function, "__func__")
+    return function.__call__ if is_part else function
 
 
 def _is_index(part: object) -> bool:

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ...._protocol import Array, Weights
+from ...._protocol.models import Entry
 from ...._runtime.forms import has_parameter, unique
+from ...._runtime.members import follow, path_of
 from ..arrays import is_inexact
 from .traced_form import TracedForm, from_random_words, is_array, is_key, path_name, random_words
 
@@ -19,6 +21,8 @@ _EVAL_FLAGS = ("deterministic", "use_running_average")
 
 
 class NnxForm(TracedForm):
+    part_types = (nnx.Module,)
+
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.module, self.name = module, type(module).__name__
@@ -26,7 +30,9 @@ class NnxForm(TracedForm):
         self.flags = _flags(module)
         if self.flags:
             self.training = not all(getattr(*flag) for flag in self.flags)
-        self.takes_training = callable(module) and has_parameter(module.__call__, "training")
+        flagged = {id(part) for part, _ in self.flags}
+        found = ((path, part) for path, part in nnx.iter_graph(module) if id(part) in flagged)
+        self.switches = [".".join(map(str, path)) for path, _ in found if path]
         self.roles = {}
         # Each array's name by its path, and the first value of each that is random state.
         self.names: dict[str, str] = {}
@@ -39,6 +45,7 @@ class NnxForm(TracedForm):
             if is_key(value) or (isinstance(variable, nnx.RngState) and value.dtype == "uint32"):
                 self.random[name] = value
         self.seeds = [name for name, value in self.random.items() if is_key(value) or value.ndim]
+        self.counters = self.random.keys() - self.seeds
         # The variables without their arrays, which the original alone should keep alive.
         self.blank = jax.tree.map(lambda leaf: 0 if is_array(leaf) else leaf, state)
 
@@ -49,19 +56,25 @@ class NnxForm(TracedForm):
         return bytes(getattr(*flag) for flag in self.flags) if training is None else training
 
     def run(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
         module = nnx.merge(self.graph, self._filled(weights))
+        function = follow(module, entry.path)
         if isinstance(mode, bytes):
             for (part, attribute), flag in zip(_flags(module), mode, strict=True):
                 setattr(part, attribute, bool(flag))
         else:
             if mode != self.training:
                 (module.train if mode else module.eval)()
-            if self.takes_training:
+            if has_parameter(function, "training"):
                 kwargs = {**kwargs, "training": mode}
+        for name, training in entry.modes:
+            part = follow(module, path_of(name))
+            for owner, attribute in _flags(part):
+                if owner is part:
+                    setattr(part, attribute, not training)
         before = self._values(module)
-        out = module(*args, **kwargs)
+        out = function(*args, **kwargs)
         changed = {n: v for n, v in self._values(module).items() if v is not before[n]}
         for name in changed:
             if self.roles[name] != "state":

@@ -1,7 +1,8 @@
-"""What Flax's and Equinox's models share: they are compiled, and may hold random keys."""
+"""What the models built on JAX share: they are compiled, and may hold random keys."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,48 +11,63 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...._core import Tree
-from ...._protocol import Array, Functional, Weights
+from ...._protocol import Array, Weights
+from ...._protocol.models import Entry, Path
+from ...._runtime.forms import Composite
 from ...._runtime.reach import Versions
+from ..arrays import is_inexact
+from ..target.floats import Floats
 from ..target.jitted import NEEDS_VALUES
 
 
-class TracedForm(Functional):
-    """Compiles `run`, with every argument but the arrays static."""
+class TracedForm(Composite):
+    """Compiles `run`, with every argument static but the arrays and the floats that change."""
 
     may_be_traced = True
 
     def __init__(self) -> None:
         self._compiled = jax.jit(self._trace, static_argnums=0)
-        self._is_traceable = True
+        self._untraceable: set[Path] = set()
+        self._floats: dict[Hashable, Floats] = {}
         self._versions = Versions()
 
     def run(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
-        """`apply`, uncompiled."""
+        """`enter`, uncompiled."""
         raise NotImplementedError
 
-    def apply(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def enter(
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        arrays = [leaf if is_array(leaf) else None for leaf in leaves]
-        # The type keeps 1, 1.0 and True apart.
-        others = tuple(None if is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        if self._is_traceable and all(isinstance(leaf[1], Hashable) for leaf in others if leaf):
-            version = self._versions.of(leaves)
-            try:
-                outputs, result = self._compiled((mode, tree, others, version), weights, arrays)
+
+        def call(floats: frozenset[int]) -> Any:
+            is_traced = [n in floats or is_array(leaf) for n, leaf in enumerate(leaves)]
+            arrays = [leaf if flag else None for leaf, flag in zip(leaves, is_traced)]
+            # The type keeps 1, 1.0 and True apart.
+            others = tuple(None if flag else (type(x), x) for x, flag in zip(leaves, is_traced))
+            static = entry, mode, tree, others, self._versions.of(leaves)
+            return self._compiled(static, weights, arrays)
+
+        is_hashable = all(is_array(leaf) or isinstance(leaf, Hashable) for leaf in leaves)
+        if is_hashable and entry.path not in self._untraceable:
+            floats = self._floats.setdefault(
+                (entry, mode, tree, *map(type, leaves)), Floats(leaves)
+            )
+            with contextlib.suppress(*NEEDS_VALUES):
+                outputs, result = floats.run(leaves, call, lambda found: len(found[0]))
                 out, updates = result.tree.build(outputs)
                 return out, updates
-            except NEEDS_VALUES:
-                self._is_traceable = False
-        return self.run(weights, mode, args, kwargs)
+        uncompiled = self.run(entry, weights, mode, args, kwargs)
+        # Only now, since the values that it lacked may have been those of an enclosing trace.
+        self._untraceable.update([entry.path] * is_hashable)
+        return uncompiled
 
     def _trace(self, static: Any, weights: Weights, arrays: list[Any]) -> tuple[list[Array], Any]:
-        mode, tree, others, _ = static
+        entry, mode, tree, others, _ = static
         leaves = [other[1] if other else array for other, array in zip(others, arrays)]
-        result, outputs = Tree.flatten(self.run(weights, mode, *tree.unflatten(leaves)))
+        result, outputs = Tree.flatten(self.run(entry, weights, mode, *tree.unflatten(leaves)))
         return outputs, _Result(result)
 
 
@@ -82,6 +98,17 @@ def from_random_words(words: Array, like: Array) -> Array:
     if is_key(like):
         return jax.random.wrap_key_data(unsigned, impl=jax.random.key_impl(like))
     return unsigned
+
+
+def plain(value: Array) -> Array:
+    return random_words(value) if is_key(value) else jnp.asarray(value)
+
+
+def typed(weight: Array, like: Array) -> Array:
+    """Undoes `plain`, and a source's narrowing. Another precision is the caller's choice."""
+    if is_key(like):
+        return from_random_words(weight, like)
+    return weight if is_inexact(like) else weight.astype(plain(like).dtype)
 
 
 def path_name(path: Any) -> str:

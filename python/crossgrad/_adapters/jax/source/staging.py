@@ -20,7 +20,7 @@ from ...._protocol import Array
 from ...._protocol.fusion import AnySpec
 from .. import private
 from ..arrays import spec_of
-from . import effects, leases, threads
+from . import effects, leases, open_sizes, threads
 from .primitives import Role, call_p, derivative_p
 
 _HANDLER = "crossgrad"
@@ -85,15 +85,14 @@ def _is_extended(dtype: Any) -> bool:
 
 def _call_avals(*avals: Any, op: Op, role: Role) -> tuple[list[Any], Any]:
     avals = avals[role.replays :]
-    for i, aval in enumerate(avals):
-        if any(map(jax.export.is_symbolic_dim, aval.shape)):
-            raise TypeError(
-                f"{op.name}: {op.paths()[i]} has the symbolic shape {aval.shape}, and a wrapped "
-                "call can be traced only at known sizes. Give it a concrete shape."
-            )
+    is_open = any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
     # The body may use JAX itself, which must not be traced into the caller's program.
     with threads.untraced():
-        specs = op.infer([spec_of(aval) for aval in avals], default_device())
+        specs: Sequence[Any]
+        if is_open:
+            specs = open_sizes.results(op, avals, default_device())
+        else:
+            specs = op.infer([spec_of(aval) for aval in avals], default_device())
     results = avals_of([*specs, *[KEY] * role.extras], avals)
     return results, effects.of_call(op, role, bool(specs))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from ...._core import Body
 from ...._protocol import Array, Derivatives, Mask
 from ...._runtime.reach import Versions
 from .. import private
+from .floats import Floats
 from .inline import inline
 from .run import JaxRun, Linear, linearize
 from .saving import frugal
@@ -158,7 +160,18 @@ class _Program:
         self.is_usable = -1 not in self.places
         if self.is_usable and not body.is_plain:
             static = _static_leaves(body, self.tree, leaves, roles)
-        self.forward = jax.jit(self._trace, static_argnums=sorted(static))
+        self.forward: Any = jax.jit(self._trace, static_argnums=sorted(static))
+        if static and _is_model(body) and float in roles:
+            self.forward = self._with_floats(static, Floats(leaves))
+
+    def _with_floats(self, static: set[int], floats: Floats) -> Any:
+        @functools.cache
+        def compiled(traced: frozenset[int]) -> Any:
+            return jax.jit(self._trace, static_argnums=sorted(static - traced))
+
+        return lambda *leaves: floats.run(
+            leaves, lambda traced: compiled(traced)(*leaves), lambda found: len(found[0])
+        )
 
     def _trace(self, *leaves: Any) -> tuple[list[Array], list[Array], _Pass]:
         body = _running.body

@@ -6,7 +6,7 @@ the given weights, which also reaches those that the model's own `tf.function`s 
 
 from __future__ import annotations
 
-import re
+import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -14,18 +14,21 @@ from typing import Any
 import tensorflow as tf
 
 from ...._core import Spec
-from ...._protocol import Array, Functional, Role, Weights
-from ...._runtime.forms import has_parameter, unique
+from ...._keras import is_layer
+from ...._keras import variables as keras_variables
+from ...._protocol import Array, Role, Weights
+from ...._protocol.models import Entry, Path
+from ...._runtime.forms import Composite, has_parameter, unique
+from ...._runtime.members import follow
 from ...._runtime.reach import Versions
 from ..target.lower import variables
 from ..target.tracing import is_written
 from ..target.unsharing import transient
-from .backend import is_layer, require_tf_backend
 
 _Found = Iterator[tuple[str, Any, Role]]
 
 
-class VariableForm(Functional):
+class VariableForm(Composite):
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, type(module).__name__
         self.roles = {}
@@ -36,8 +39,10 @@ class VariableForm(Functional):
                 name = self.names[id(variable.handle)] = unique(path, self.roles)
                 self.variables[name], self.roles[name] = variable, role
         self.seeds = self._find_seeds()
-        self.takes_training = is_layer(module) or has_parameter(module.__call__, "training")
-        self.function = tf.function(lambda args, kwargs, _: module(*args, **kwargs))
+        keras = sys.modules.get("keras")
+        self.part_types = (tf.Module, keras.Layer, keras.Model) if keras else (tf.Module,)
+        self.switches = None if _takes_training(module) else ()
+        self.functions: dict[Path, tuple[Any, bool]] = {}
         self.versions = Versions()
         self.written: dict[Any, set[str]] = {}
         self.lock = threading.Lock()
@@ -54,7 +59,7 @@ class VariableForm(Functional):
 
     def _find_seeds(self) -> list[str]:
         """Keras's seed generators, and those of `tf.random.Generator`."""
-        kinds = "seed_generator_state", "StateVar"
+        kinds = keras_variables.SEED_NAME, "StateVar"
         return [name for name, v in self.variables.items() if any(k in v.name for k in kinds)]
 
     def adopt(self, roles: dict[str, Role]) -> None:
@@ -64,21 +69,21 @@ class VariableForm(Functional):
         self.seeds = self._find_seeds()
 
     def synonyms(self, names: Collection[str]) -> dict[str, str]:
-        if self.roles.keys() == set(names) or not all(isinstance(name, str) for name in names):
-            return {}
-        theirs, ours = _renumbered(names), _renumbered(self.roles)
-        return {theirs[key]: ours[key] for key in ours} if theirs.keys() == ours.keys() else {}
+        return keras_variables.synonyms(names, self.roles)
 
-    def apply(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def enter(
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
-        if self.takes_training and mode is not None:
+        if entry.path not in self.functions:
+            self.functions[entry.path] = _traced(follow(self.module, entry.path))
+        function, takes_training = self.functions[entry.path]
+        if takes_training and mode is not None:
             kwargs = {**kwargs, "training": mode}
         # The graph's captures are shared by all threads.
         with self.lock:
             # A trace would know an object among the arguments by its identity alone.
             version = self.versions.of(tf.nest.flatten((args, kwargs)))
-            graph = self.function.get_concrete_function(args, kwargs, version)
+            graph = function.get_concrete_function(args, kwargs, version)
             written = self._written(graph)
             own = list(graph.captured_inputs)
             names = [self.names.get(id(capture)) for capture in own]
@@ -131,25 +136,21 @@ class VariableForm(Functional):
 
     def _variable(self, name: str, value: Array) -> Any:
         """A variable over the memory of `value`. TF copies that before it writes to it."""
+        keras_variables.refuse_wider(self.name, name, value, self.variables[name])
         value = tf.cast(value, self.variables[name].dtype)
         if variables.are_allowed.get() and not tf.executing_eagerly():
             return variables.Local(value)
         return transient(tf.Variable(value, trainable=False))
 
 
-def _renumbered(names: Collection[str]) -> dict[object, str]:
-    """The names, by keys in which Keras's running numbers, as in `dense_7`, start from zero."""
-    numbered = {
-        name: [(stem, int(n or 0)) for stem, n in re.findall(r"([^/]+?)(?:_(\d+))?/", name)]
-        for name in names
-    }
-    ranks: dict[str, dict[int, int]] = {}
-    for stem, number in sorted({layer for layers in numbered.values() for layer in layers}):
-        ranks.setdefault(stem, {})[number] = len(ranks.get(stem, ()))
-    return {
-        (*((stem, ranks[stem][n]) for stem, n in layers), name.rpartition("/")[2]): name
-        for name, layers in numbered.items()
-    }
+def _takes_training(function: Any) -> bool:
+    # The signature of a module whose `__call__` is a `tf.function` has to be asked of that.
+    call = function.__call__ if isinstance(function, tf.Module) and callable(function) else function
+    return is_layer(function) or has_parameter(call, "training")
+
+
+def _traced(function: Any) -> tuple[Any, bool]:
+    return tf.function(lambda args, kwargs, _: function(*args, **kwargs)), _takes_training(function)
 
 
 def _link(weights: Weights, handles: Weights, names: list[str]) -> list[Array]:
@@ -183,7 +184,13 @@ def _variables(value: Any, path: tuple[str, ...], seen: set[int]) -> _Found:
     elif isinstance(value, tf.random.Generator):
         yield ".".join(path), value.state, "state"
     elif is_layer(value):
-        yield from _keras_variables(value, path)
+        if not is_layer(value, "tensorflow"):
+            raise ValueError(
+                f'"{".".join(path)}" is a Keras layer on another backend than TensorFlow. Set '
+                "KERAS_BACKEND=tensorflow before importing keras."
+            )
+        for variable, role in keras_variables.variables_of(value):
+            yield ".".join((*path, variable.path)), variable.value, role
     elif isinstance(value, tf.Module):
         children = [
             (key, part) for key, part in vars(value).items() if not key.startswith("_self_")
@@ -194,20 +201,3 @@ def _variables(value: Any, path: tuple[str, ...], seen: set[int]) -> _Found:
         children = enumerate(value)
     for key, child in children:
         yield from _variables(child, (*path, str(key)), seen)
-
-
-def _keras_variables(layer: Any, path: tuple[str, ...]) -> _Found:
-    require_tf_backend()
-    if not layer.built:
-        raise ValueError(
-            f"{type(layer).__name__}: {layer.name!r} is not built, so it has no weights yet. Call "
-            "it once before wrap_module."
-        )
-    trained = {id(variable) for variable in layer.trainable_variables}
-    # Only Keras's own lists tell frozen weights from statistics. Without them, both are state.
-    parts: Any = getattr(layer, "_flatten_layers", list)()
-    frozen = {id(v) for part in parts for v in getattr(part, "_trainable_variables", ())}
-    for variable in layer.variables:
-        key = id(variable)
-        role: Role = "trained" if key in trained else "frozen" if key in frozen else "state"
-        yield ".".join((*path, variable.path)), variable.value, role

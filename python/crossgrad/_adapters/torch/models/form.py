@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from ...._core import Spec
-from ...._protocol import Array, Functional, Weights
+from ...._keras import is_layer
+from ...._protocol import Array, Weights
+from ...._protocol.models import Entry
 from ...._runtime import footprint
-from ...._runtime.forms import has_parameter
+from ...._runtime.forms import Composite, has_parameter
+from ...._runtime.members import follow
 from .. import private
 from ..source import transforms
 from .replica import Substitution
@@ -19,7 +22,9 @@ from .replica import Substitution
 _COPIED_TOGETHER = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 
 
-class TorchForm(Functional):
+class TorchForm(Composite):
+    part_types = (torch.nn.Module,)
+
     def __init__(self, module: Any) -> None:
         self.module, self.name, self.training = module, type(module).__name__, module.training
         self.roles = {
@@ -34,6 +39,12 @@ class TorchForm(Functional):
                     f'{self.name}: "{name}" has no shape yet. Call the model once before '
                     "wrap_module."
                 )
+        for name, part in module.named_modules():
+            if is_layer(part):
+                raise TypeError(
+                    f'{self.name}: "{name}" is a Keras layer, which would compute with its '
+                    "original weights. Make the whole model a keras.Model."
+                )
         self.dtypes = {name: buffer.dtype for name, buffer in module.named_buffers()}
         self.checked: set[Hashable] = set()
         self.takes_training = has_parameter(module.forward, "training")
@@ -42,6 +53,10 @@ class TorchForm(Functional):
     def read(self) -> Weights:
         found = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
         return {name: found[name] for name in self.roles}
+
+    def _share_frozen(self) -> None:
+        self.roles = {name: role for name, role in self.roles.items() if role != "frozen"}
+        self.substitution = Substitution(self.module, self.read())
 
     def stand_in(self, name: str, spec: Spec, device: int | None) -> Array | None:
         weight = self.substitution.own(name).detach()
@@ -52,11 +67,15 @@ class TorchForm(Functional):
     def mode(self, training: bool | None) -> Hashable:
         return training, self.substitution.flags(training)
 
-    def apply(
-        self, weights: Weights, mode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def enter(
+        self, entry: Entry, weights: Weights, mode: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Weights]:
         training, flags = mode
-        if self.takes_training and training is not None:
+        takes_training = self.takes_training
+        if entry.path:
+            found = follow(self.module, entry.path)
+            takes_training = has_parameter(getattr(found, "forward", found), "training")
+        if takes_training and training is not None:
             kwargs = {**kwargs, "training": training}
         # Modules write to their buffers, and BatchNorm's kernel does so without saying.
         buffers = _writable(weights, self.dtypes)
@@ -64,7 +83,7 @@ class TorchForm(Functional):
         watched = () if self.substitution.in_place else weights.keys() - buffers.keys()
         versions = {n: weights[n]._version for n in watched if not weights[n].is_inference()}
         # A layer that initialises itself from its first batch writes through `.data`, uncounted.
-        is_new = mode not in self.checked and not _is_capturing(weights)
+        is_new = (mode, entry) not in self.checked and not _is_capturing(weights)
         sums = {n: _checksum(weights[n]) for n in weights.keys() - buffers.keys() if is_new}
 
         def check() -> None:
@@ -77,9 +96,11 @@ class TorchForm(Functional):
                 )
 
         flags = self.substitution.as_switched(flags, training)
-        out, buffers = self.substitution.call(weights | buffers, flags, args, kwargs, check, is_new)
+        out, buffers = self.substitution.call(
+            entry.path, weights | buffers, flags, args, kwargs, check, is_new
+        )
         if is_new and not footprint.is_taking_notes():
-            self.checked.add(mode)
+            self.checked.add((mode, entry))
         return out, {name: buffer.detach() for name, buffer in buffers.items()}
 
     def _draw_seed(self) -> int:

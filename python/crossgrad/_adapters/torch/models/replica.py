@@ -18,6 +18,8 @@ import torch
 
 from ...._core import Tree
 from ...._protocol import Weights
+from ...._protocol.models import Path
+from ...._runtime.members import follow
 from ...._runtime.reach import Slot
 from ..target.run import graph_nodes
 from .first_run import FirstRun
@@ -42,12 +44,13 @@ class Substitution:
             for number, part in enumerate(self.parts)
             for table in _TABLES[:2]
             for key, weight in getattr(part, table).items()
-            if weight is not None
+            if id(weight) in self.originals
         ]
         self.place_of = {place[3]: place[:3] for place in self.places}
         self.buffers = [place for place in self.places if place[1] == "_buffers"]
-        self.in_place = _refers_to_itself(self.parts, weights)
-        self.is_verified = False
+        self.methods = _stored_methods(self.parts)
+        self.in_place = _refers_to_itself(self.parts, weights, self.methods)
+        self.verified: set[Path] = set()
         self.notes = Notes(self.parts)
 
     def own(self, name: str) -> Any:
@@ -75,6 +78,7 @@ class Substitution:
 
     def call(
         self,
+        path: Path,
         weights: Weights,
         flags: bytes,
         args: Any,
@@ -93,19 +97,19 @@ class Substitution:
             with self._holding(given, flags) as parts:
                 watch, (own_args, own_kwargs) = self.notes.watch(parts), tree.build(arrays)
                 with origins.starting_from(given, arrays):
-                    parts[0](*own_args, **own_kwargs)
+                    follow(parts[0], path)(*own_args, **own_kwargs)
                 return self.notes.found_by(watch)
 
         with self._holding(weights, flags) as parts:
             watch = self.notes.watch(parts)
             first = FirstRun(parts) if is_first and not self.in_place else None
-            out = parts[0](*args, **kwargs)
+            out = follow(parts[0], path)(*args, **kwargs)
             check()
             if first is not None:
                 first.refuse_lost_work(self.name, lambda hooks: _leads_to(hooks, parts, weights))
             self.notes.keep(watch, trace)
-            if not self.is_verified:
-                self._verify(out)
+            if path not in self.verified and self._verify(out):
+                self.verified.add(path)
             buffers, left = self._buffers(parts, weights), _modes(parts)
         if left != flags:
             with self.lock:
@@ -151,6 +155,11 @@ class Substitution:
                         "model again."
                     )
                 children[key] = replicas.get(id(child))
+        for part, key in self.methods:
+            method = vars(part).get(key)
+            if type(method) is types.MethodType and id(method.__self__) in replicas:
+                bound = types.MethodType(method.__func__, replicas[id(method.__self__)])
+                vars(replicas[id(part)])[key] = bound
         return list(replicas.values())
 
     def _install(self, parts: Sequence[Any], weights: Weights, flags: bytes) -> None:
@@ -166,7 +175,7 @@ class Substitution:
                 found[name] = buffer
         return found
 
-    def _verify(self, out: object) -> None:
+    def _verify(self, out: object) -> bool:
         """Refuses a model that reached the original's weights, as through a global variable."""
         outputs = [y for y in Tree.flatten(out)[1] if getattr(y, "requires_grad", False)]
         for node in graph_nodes(outputs):
@@ -176,7 +185,7 @@ class Substitution:
                     "weight would not be trained. Reach it through its own module, not through a "
                     "global variable or a stored reference."
                 )
-        self.is_verified = bool(outputs)
+        return bool(outputs)
 
 
 def _modes(parts: Sequence[Any]) -> bytes:
@@ -189,11 +198,30 @@ def _set_modes(parts: Sequence[Any], flags: bytes) -> None:
             part.training = bool(flag)
 
 
-def _refers_to_itself(parts: Sequence[Any], weights: Weights) -> bool:
+def _stored_methods(parts: Sequence[Any]) -> list[tuple[Any, str]]:
+    """The attributes that hold a method of a part, which a replica can bind to its own."""
+    own = set(map(id, parts))
+    return [
+        (part, key)
+        for part in parts
+        for key, value in vars(part).items()
+        if type(value) is types.MethodType and id(value.__self__) in own
+    ]
+
+
+def _refers_to_itself(
+    parts: Sequence[Any], weights: Weights, methods: list[tuple[Any, str]]
+) -> bool:
     """Whether an attribute, hook or closure leads to a part or a weight outside the tables."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
         return True
-    values = [value for part in parts for key, value in vars(part).items() if key not in _TABLES]
+    rebound = {(id(part), key) for part, key in methods}
+    values = [
+        value.__func__ if (id(part), key) in rebound else value
+        for part in parts
+        for key, value in vars(part).items()
+        if key not in _TABLES
+    ]
     return _leads_to(values, parts, weights)
 
 

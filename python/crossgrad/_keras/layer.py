@@ -3,24 +3,38 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import hashlib
 import pickle
 import re
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from .... import _stored
-from ...._protocol import Bridge, Weights
-from ...._runtime.fusion.fused import SEED
-from .. import private
-from ..source import checkpointing
+from .. import _stored
+from .._protocol import Bridge, Weights
+from .._protocol.models import Entry, Path
+from .._runtime import members, registry
+from .._runtime.fusion.fused import SEED
+from . import private
+
+F = TypeVar("F")
 
 # The keyword for a call's arguments without their tensors, and what stands in each one's place.
 _OUTLINE, _TENSOR = "crossgrad_outline", "<crossgrad tensor>"
+_PATH = "crossgrad_path"
+_TENSORS = keras.KerasTensor, keras.Variable, np.ndarray
+_BACKEND = keras.backend.backend()
+_MADE_HERE: set[bytes] = set()
+
+
+def _unconverted(function: F) -> F:
+    """Keeps TF's AutoGraph from rewriting a function."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 @keras.saving.register_keras_serializable("crossgrad")
@@ -31,9 +45,11 @@ class WrappedLayer(keras.Layer):
     __module__ = _stored.__name__
 
     def __init__(self, bridge: Bridge, **options: Any) -> None:
+        if registry.resolve(bridge.source, "source") is not registry.resolve(_BACKEND, "source"):
+            bridge = bridge._for_source(_BACKEND)
         weights = bridge.initial_weights()
         # As in any Keras layer, floating-point inputs are cast to the type of the weights.
-        floats = {weight.dtype.name for weight in weights.values() if weight.dtype.is_floating}
+        floats = set(filter(keras.backend.is_float_dtype, map(_dtype, weights.values())))
         options.setdefault("dtype", min(floats, default=None))
         options.setdefault("autocast", len(floats) == 1)
         super().__init__(**options)
@@ -45,21 +61,22 @@ class WrappedLayer(keras.Layer):
 
     def _add(self, name: str, value: Any) -> Any:
         role = self._bridge.roles[name]
-        if name == SEED:
+        if name == SEED and _BACKEND == "tensorflow":
             # An int32 variable lies on the host, where a program on a GPU cannot reach it.
-            value = tf.cast(value, tf.int64)
-        is_statistic = role == "state" and value.dtype.is_floating
+            value = keras.ops.cast(value, "int64")
+        is_statistic = role == "state" and keras.backend.is_float_dtype(_dtype(value))
         return self.add_weight(
-            name=_keras_name(name),
+            # torch allows no dot in the name of a parameter.
+            name=_keras_name(name.replace(".", "-") if _BACKEND == "torch" else name),
             shape=tuple(value.shape),
-            dtype=value.dtype.name,
+            dtype=_dtype(value),
             initializer=lambda shape, dtype=None: value,
             trainable=role == "trained",
             autocast=False,
             aggregation="mean" if is_statistic else "only_first_replica",
         )
 
-    @tf.autograph.experimental.do_not_convert
+    @_unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses an argument that mixes tensors with other values, as `**kwargs` would.
         mode = {"training": kwargs.pop("training")} if "training" in kwargs else {}
@@ -70,35 +87,52 @@ class WrappedLayer(keras.Layer):
             args = ([leaf for leaf in leaves if _is_tensor(leaf)],)
         return super().__call__(*args, **kwargs, **mode)
 
-    @tf.autograph.experimental.do_not_convert
+    @_unconverted
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         if _OUTLINE in kwargs:
             tensors, outline = iter(args[0]), kwargs[_OUTLINE]
             leaves = [next(tensors) if _is_gap(x) else x for x in keras.tree.flatten(outline)]
             args, kwargs = keras.tree.pack_sequence_as(outline, leaves)
-        variables = self._named()
-        # A tape outside a `tf.function` asks for the gradient of whatever might have one.
-        weights = {n: v if v.trainable else tf.stop_gradient(v) for n, v in variables.items()}
-        first = self._first_state(weights) if self._is_fused else None
+        # A saved model holds lists in place of tuples.
+        path = tuple(x if isinstance(x, str) else tuple(x) for x in kwargs.pop(_PATH, ()))
+        variables, bridge = self._named(), self._bridge
+        weights = {
+            name: _lent(variable, bridge.roles[name]) for name, variable in variables.items()
+        }
+        # A fused model draws from its state, which a recomputation finds moved on.
+        models = registry.resolve(bridge.source, "source").adapter.models
+        first = models._first_state(bridge, weights) if self._is_fused else None
         weights = self._narrowed({**weights, **(first or {})})
-        out, updates = self._bridge(weights, bool(training), args, kwargs)
+        out, updates = bridge._enter(Entry(path), weights, bool(training), args, kwargs)
         for name, value in () if first else updates.items():
-            variables[name].assign(tf.cast(value, tf.int64) if name == SEED else value)
+            variables[name].assign(keras.ops.cast(value, variables[name].dtype))
         return out
 
-    def _first_state(self, weights: Weights) -> Weights | None:
-        """A fused model draws from its state, which `tf.recompute_grad` finds moved on."""
-        bridge = self._bridge
-        state = {name: weights[name] for name, role in bridge.roles.items() if role == "state"}
-        return checkpointing.first_state(bridge.name, state, bool(bridge.form.seeds))
+    def __getattr__(self, name: str) -> Any:
+        # Only on the torch backend does a layer look further itself.
+        with contextlib.suppress(AttributeError):
+            return super().__getattr__(name)
+        if name.startswith("_") or "_made" not in vars(self) or hasattr(type(self), name):
+            # A property that raised is asked again, for its own error.
+            return object.__getattribute__(self, name)
+        return members.member(self._bridge._find, self._enter, (name,))
+
+    def __getitem__(self, key: Any) -> Any:
+        return members.member(self._bridge._find, self._enter, (members.item(key),))
+
+    @_unconverted
+    def _enter(self, path: Path, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self(*args, **kwargs, **{_PATH: path})
 
     def _narrowed(self, weights: Weights) -> Weights:
-        return {**weights, SEED: tf.cast(weights[SEED], tf.int32)} if SEED in weights else weights
+        if SEED not in weights:
+            return weights
+        return {**weights, SEED: keras.ops.cast(weights[SEED], "int32")}
 
     def write_back(self) -> Any:
         """Copies the weights into the original model, and returns it.
 
-        An Equinox model is immutable, so the result is a new one.
+        For an immutable model, such as Equinox's, the result is a new one.
         """
         return self._bridge.write_back(self._narrowed(self._named()))
 
@@ -118,6 +152,7 @@ class WrappedLayer(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         model = base64.b64encode(pickle.dumps(self._bridge)).decode()
+        _MADE_HERE.add(_digest(model))
         options = {"name": self.name, "trainable": self.trainable}
         return {**options, "version": _stored.VERSION, "model": model}
 
@@ -129,7 +164,9 @@ class WrappedLayer(keras.Layer):
                 "This layer holds a pickled model, and Keras's private record of safe_mode is "
                 "missing or switched off. Build the model and use load_weights."
             )
-        if private.in_safe_mode() is not False:
+        # Outside a load, as in `clone_model`, nobody has said whether to trust a pickle.
+        is_safe = private.in_safe_mode()
+        if is_safe or (is_safe is None and _digest(config["model"]) not in _MADE_HERE):
             raise ValueError(
                 "This layer holds a pickled model, and unpickling can run any code. If you trust "
                 "the file, load it with safe_mode=False. Or build the model and use load_weights."
@@ -161,8 +198,23 @@ def restore(bridge: Bridge, name: str, trainable: bool, values: Weights) -> Wrap
     return layer
 
 
+def _digest(model: str) -> bytes:
+    return hashlib.sha256(model.encode()).digest()
+
+
+def _dtype(tensor: Any) -> str:
+    return str(keras.backend.standardize_dtype(tensor.dtype))
+
+
+def _lent(variable: Any, role: str) -> Any:
+    # A tape outside a `tf.function` asks for the gradient of whatever might have one.
+    weight = variable if variable.trainable else keras.ops.stop_gradient(variable)
+    # torch assigns in place, and the backward pass may read the old state.
+    return weight.clone() if role == "state" and _BACKEND == "torch" else weight
+
+
 def _is_tensor(leaf: object) -> bool:
-    return tf.is_tensor(leaf) or isinstance(leaf, keras.KerasTensor | keras.Variable | np.ndarray)
+    return keras.ops.is_tensor(leaf) or isinstance(leaf, _TENSORS)
 
 
 def _is_gap(leaf: object) -> bool:
