@@ -54,7 +54,9 @@ def test_the_table_sums_the_passes_and_explains_each_copy():
             wrapped(JAX.array(X))
     (guard,) = of_kind(trace, "guard")
     assert (guard.leaf, guard.bytes) == ("args[0]", 1024)
-    heading, row, _, _, *copies = (" ".join(line.split()) for line in str(trace).splitlines())
+    tables = ([" ".join(x.split()) for x in t.splitlines()] for t in str(trace).split("\n\n"))
+    (heading, row), (_, *copies), (_, route) = tables
+    assert route.startswith("sin jax -> torch callback ")
     assert heading == "function direction pass count ms shared copied waits hits misses"
     assert row.startswith("sin jax -> torch call 3 ")
     expected = {f"sin args[0] 1 1.0 KiB {guard.copied}"}
