@@ -15,8 +15,9 @@ PAGE = HERE.parents[1] / "docs" / "reference" / "support.md"
 # Rows come in the order of these files.
 FILES = sorted(HERE.glob("test_*.py"))
 FILES.sort(key=lambda file: ("hazards" in file.name) - ("derivatives" in file.name))
+FILES.sort(key=lambda file: "further" in file.name)
 NAMES = {"torch": "torch", "jax": "JAX", "tf": "TF", "xla": "TF", "drjit": "Dr.Jit"}
-NAMES |= {"numpy": "NumPy", "cupy": "CuPy"}
+NAMES |= {"numpy": "NumPy", "cupy": "CuPy", "warp": "Warp"}
 COMPILERS = {"torch": "`torch.compile`", "jax": "`jax.jit`", "tf": "`tf.function`"}
 COMPILERS |= {"xla": "`jit_compile=True`"}
 
@@ -44,6 +45,7 @@ SECTIONS = {
     "JAX as source": "A column is a target. Transforms are tested eagerly and under `jit`.",
     "TensorFlow as source": "A column is a target. A tape may be inside or outside the function.",
     "Dr.Jit as source": "A column is a target.",
+    "Further sources": "A column is a source.",
 }
 
 

@@ -8,7 +8,7 @@ import itertools
 import os
 
 from .checks import assert_close, assert_released, assert_same, error_text, held, ramp, still_held
-from .drivers import CuPy, Driver, DrJit, Jax, NumPy, TensorFlow, Torch
+from .drivers import CuPy, Driver, DrJit, Jax, NumPy, TensorFlow, Torch, Warp
 from .process import run_function, run_script
 
 DEVICE = os.environ.get("CROSSGRAD_TEST_DEVICE", "cpu")
@@ -19,10 +19,14 @@ PUBLIC_ONLY = os.environ.get("CROSSGRAD_PUBLIC_ONLY", "0") != "0"
 
 TORCH, JAX, DRJIT = Torch(DEVICE), Jax(DEVICE), DrJit(DEVICE)
 TF, NUMPY, CUPY = TensorFlow("cpu"), NumPy("cpu"), CuPy("cuda")
-DRIVERS = {driver.name: driver for driver in (TORCH, JAX, TF, DRJIT, NUMPY, CUPY)}
+WARP = Warp("cpu")
+DRIVERS = {driver.name: driver for driver in (TORCH, JAX, TF, DRJIT, NUMPY, CUPY, WARP)}
 
 FRAMEWORKS = [TORCH, JAX, TF, DRJIT] if DEVICE == "cpu" else [TORCH, JAX, DRJIT]
 """The frameworks with an autodiff of their own."""
+
+CALLERS = [WARP] if DEVICE == "cpu" else []
+"""The further sources, which are tested on the host."""
 
 RULE_TARGETS = [NUMPY] if DEVICE == "cpu" else [NUMPY, CUPY]
 """The targets that only hand-written rules differentiate."""
@@ -33,6 +37,7 @@ PAIRS = list(itertools.permutations(FRAMEWORKS, 2))
 MODES = ["reverse", "forward"]
 
 __all__ = [
+    "CALLERS",
     "CUPY",
     "DEVICE",
     "DRIVERS",
@@ -46,6 +51,7 @@ __all__ = [
     "RULE_TARGETS",
     "TF",
     "TORCH",
+    "WARP",
     "Driver",
     "assert_close",
     "assert_released",

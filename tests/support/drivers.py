@@ -354,6 +354,36 @@ class DrJit(Driver):
         return out, dr.grad(out)
 
 
+class Warp(Driver):
+    """It has no operations: they would be kernels."""
+
+    name = module_name = "warp"
+    array_type = "array"
+    dtypes = ("bool", *INTEGERS, "float16", "float32", "float64")
+
+    def _load(self, values):
+        dtype = self.module.dtype_from_numpy(values.dtype)
+        return self.module.array(values, dtype=dtype, device=self.device)
+
+    def _host(self, array):
+        return array.numpy()
+
+    def vjp(self, fn, *primals):
+        wp = self.module
+        leaves = [wp.clone(primal, requires_grad=True) for primal in primals]
+        with wp.Tape() as tape:
+            out = fn(*leaves)
+
+        def pullback(cotangent):
+            pairs = zip(as_list(out), as_list(cotangent), strict=True)
+            tape.backward(grads={part: seed for part, seed in pairs if part.requires_grad})
+            found = tuple(wp.clone(leaf.grad) for leaf in leaves)
+            tape.zero()
+            return found
+
+        return out, pullback
+
+
 class NumPy(Driver):
     name = module_name = "numpy"
 

@@ -9,7 +9,7 @@ import pytest
 import warp as wp
 
 import crossgrad as cg
-from support import DEVICE, FRAMEWORKS, JAX, TORCH, assert_close, assert_same, error_text, ramp
+from support import DEVICE, FRAMEWORKS, JAX, TORCH, assert_close, error_text, ramp
 
 
 @wp.kernel
@@ -167,15 +167,6 @@ def test_too_many_axes_are_a_clear_error():
     with pytest.raises(ValueError, match="at most 4 axes") as raised:
         cg.wrap("torch", "warp")(lambda x: x)(TORCH.array(ramp(1, 1, 1, 1, 2)))
     assert "args[0]" in error_text(raised.value)
-
-
-def test_warp_as_the_caller_gets_values_and_no_silent_zero():
-    double = cg.wrap("warp", "torch")(lambda x: 2 * x)
-    x = wp.array(ramp(3), device=DEVICE)
-    assert_same(double(x).numpy(), 2 * ramp(3))
-    x.requires_grad = True
-    with pytest.raises(NotImplementedError, match=r"args\[0\].*requires_grad"):
-        double(x)
 
 
 def test_the_adapter_conforms():

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+from typing import Any
 
 import warp as wp
 
@@ -30,3 +32,15 @@ def require_attributes() -> None:
         "crossgrad: derivatives of Warp need its private attributes _ref, _cls, _shape_ and "
         "_wp_scalar_type_, which have changed. Install a release that this crossgrad supports."
     )
+
+
+def open_tape() -> Any:
+    """The tape that records now, or `None`."""
+    try:
+        runtime = importlib.import_module("warp._src.context").runtime
+        return None if runtime is None else runtime.tape
+    except (ImportError, AttributeError) as error:
+        raise NotImplementedError(
+            "crossgrad: a call from Warp needs its private attribute runtime.tape, which has "
+            "changed. Install a release that this crossgrad supports."
+        ) from error

@@ -28,8 +28,8 @@ class Effect:
     obstacle: str | None = None
     """Why it cannot be differentiated, and the remedy."""
     has_adjoint: bool = True
-    takes_a_sum: bool = False
-    """Whether a number among its arguments came from tracked arrays."""
+    has_hidden_inputs: bool = False
+    """Whether it depends on tracked values that it does not read, as through a sum on the host."""
 
     @property
     def writes(self) -> list[Any]:

@@ -43,6 +43,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def current_recording() -> Recording | None:
+    return _thread.recording
+
+
 @contextlib.contextmanager
 def reporting_to(recording: Recording | None, is_deaf: bool = False) -> Iterator[None]:
     outer = _thread.recording, _thread.is_deaf
@@ -114,7 +118,7 @@ def _launch(recording: Recording | None, operation: _Operation, given: dict[str,
         return operation()
     effect = of_kernel(kernel, values := [*given.get("inputs", ()), *given.get("outputs", ())])
     if recording is not None and (reduction := recording.sum_among(values)):
-        effect.takes_a_sum = True
+        effect.has_hidden_inputs = True
         effect.obstacle = (
             f"is given a number from {reduction}, and that has no adjoint. Sum into an array with "
             "wp.atomic_add, or sum a wp.clone(array, requires_grad=False) to make it a constant."

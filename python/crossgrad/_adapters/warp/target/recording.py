@@ -51,7 +51,7 @@ class _Step:
     """Its entries on the tape."""
 
 
-class _Tape(wp.Tape):
+class BodyTape(wp.Tape):
     on_function: Callable[[Any, list[Any]], None] | None = None
 
     def record_func(self, backward: Any, arrays: list[Any]) -> None:
@@ -62,7 +62,7 @@ class _Tape(wp.Tape):
 
 class Recording:
     def __init__(self, name: str, inputs: Sequence[Any], active: Sequence[bool]) -> None:
-        self._name, self._history, self._tape = name, History(), _Tape()
+        self._name, self._history, self._tape = name, History(), BodyTape()
         self._inputs = set(map(memory_of, plain(*inputs)))
         tracked = plain(*[array for array, on in zip(inputs, active) if on])
         self._carriers = {memory_of(array): memory_of(array).root for array in tracked}
@@ -83,12 +83,12 @@ class Recording:
         )
         stores = map(memory_of, effect.stores)
         step = _Step(effect, reads, writes, not self._carriers.keys().isdisjoint([*reads, *stores]))
-        step.is_dependent |= effect.takes_a_sum
+        step.is_dependent |= effect.has_hidden_inputs
         if not _STORES_CLEAR_GRADIENTS:
             self._refuse_reuse(effect)
         self._saw_capture |= any(array.device.is_capturing for array in effect.writes)
         self._written.update(map(memory_of, effect.writes))
-        if effect.takes_a_sum or not self._carriers.keys().isdisjoint(reads):
+        if effect.has_hidden_inputs or not self._carriers.keys().isdisjoint(reads):
             for array in filter(_has_gradient, effect.writes):
                 self._depend(array)
 
