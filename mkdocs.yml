@@ -73,6 +73,7 @@ nav:
       - frameworks/tensorflow.md
       - frameworks/drjit.md
       - frameworks/warp.md
+      - frameworks/autograd.md
       - frameworks/numpy.md
   - Reference:
       - reference/calls.md

@@ -17,7 +17,7 @@ FILES = sorted(HERE.glob("test_*.py"))
 FILES.sort(key=lambda file: ("hazards" in file.name) - ("derivatives" in file.name))
 FILES.sort(key=lambda file: "further" in file.name)
 NAMES = {"torch": "torch", "jax": "JAX", "tf": "TF", "xla": "TF", "drjit": "Dr.Jit"}
-NAMES |= {"numpy": "NumPy", "cupy": "CuPy", "warp": "Warp"}
+NAMES |= {"numpy": "NumPy", "cupy": "CuPy", "warp": "Warp", "autograd": "autograd"}
 COMPILERS = {"torch": "`torch.compile`", "jax": "`jax.jit`", "tf": "`tf.function`"}
 COMPILERS |= {"xla": "`jit_compile=True`"}
 
@@ -46,6 +46,7 @@ SECTIONS = {
     "TensorFlow as source": "A column is a target. A tape may be inside or outside the function.",
     "Dr.Jit as source": "A column is a target.",
     "Further sources": "A column is a source.",
+    "autograd as target": "A column is a source.",
 }
 
 

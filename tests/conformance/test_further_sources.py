@@ -6,7 +6,8 @@ import functools
 import numpy as np
 import pytest
 from bodies import DivergedError, W, X, curve, dropout, flaky, native_curve, wrap, wrapped_curve
-from cells import cells
+from cells import FIRST_ORDER, cells
+from test_higher_orders import SECOND, THIRD, differentiate, native
 
 from support import (
     CALLERS,
@@ -14,6 +15,7 @@ from support import (
     JAX,
     NUMPY,
     TORCH,
+    WARP,
     assert_close,
     assert_released,
     assert_same,
@@ -26,12 +28,13 @@ SECTION = "Further sources"
 EVERY = [(source, target) for source in CALLERS for target in [*FRAMEWORKS, NUMPY]]
 SOME = [(source, target) for source, target in EVERY if target in (TORCH, JAX)]
 TO_TORCH = [(source, TORCH) for source in CALLERS]
+BEYOND_REVERSE = [(source, target) for source, target in EVERY if source is not WARP]
 
 Pair = collections.namedtuple("Pair", "x indices")
 
 
-def compare(source, mode, fn, native, *values):
-    expected = TORCH.derivative(mode, native, *map(TORCH.array, values))
+def compare(source, mode, fn, reference, *values):
+    expected = TORCH.derivative(mode, reference, *map(TORCH.array, values))
     assert_close(source.derivative(mode, fn, *map(source.array, values)), expected)
 
 
@@ -41,6 +44,23 @@ def test_further_reverse_mode(source, target):
     # The second call shares where the first one copied.
     for scale in (1, -2):
         compare(source, "reverse", wrapped, native_curve(TORCH), scale * X, W)
+
+
+@cells(SECTION, "Values, and forward mode", BEYOND_REVERSE)
+def test_further_forward_mode(source, target):
+    compare(source, "forward", wrapped_curve(source, target), native_curve(TORCH), X, W)
+
+
+@cells(SECTION, "Second order", BEYOND_REVERSE, modes=SECOND[:3], limits=FIRST_ORDER)
+def test_further_second_order(source, target, modes):
+    wrapped = wrapped_curve(source, target)
+    actual = differentiate(source, modes, lambda x: wrapped(x, W))(source.array(X))
+    assert_close(actual, native(modes))
+
+
+@cells(SECTION, "Third order", [pair for pair in TO_TORCH if pair[0] is not WARP], modes=THIRD)
+def test_further_third_order(source, target, modes):
+    test_further_second_order(source=source, target=target, modes=modes)
 
 
 @cells(SECTION, "Several results, and several calls", SOME)
@@ -84,8 +104,8 @@ def test_further_trees(source, target):
         return result["taken"][0]
 
     wrapped = wrap(source, target)(functools.partial(body, target))
-    native = functools.partial(call, TORCH, functools.partial(body, TORCH))
-    compare(source, "reverse", functools.partial(call, source, wrapped), native, X, W)
+    reference = functools.partial(call, TORCH, functools.partial(body, TORCH))
+    compare(source, "reverse", functools.partial(call, source, wrapped), reference, X, W)
 
 
 @cells(SECTION, "A result that is not used", TO_TORCH)

@@ -397,6 +397,31 @@ class NumPy(Driver):
         return array.ctypes.data
 
 
+class Autograd(NumPy):
+    name = module_name = "autograd"
+    dtypes = STANDARD
+
+    @functools.cached_property
+    def math(self):
+        return importlib.import_module("autograd.numpy")
+
+    def vjp(self, fn, *primals):
+        pullback, out = self.module.make_vjp(self._packed(fn))(primals)
+        return out, lambda seed: tuple(map(pullback(seed).__getitem__, range(len(primals))))
+
+    def jvp(self, fn, primals, tangents):
+        return self.module.make_jvp(self._packed(fn))(tuple(primals))(tuple(tangents))
+
+    def _packed(self, fn):
+        """autograd differentiates one argument and one result, which may be containers."""
+
+        def packed(primals):
+            out = fn(*primals)
+            return self.module.tuple(out) if isinstance(out, list | tuple) else out
+
+        return packed
+
+
 class CuPy(Driver):
     name = module_name = "cupy"
     array_type = "ndarray"

@@ -22,6 +22,7 @@ BUILT_IN = {
     "numpy": ("numpy", "ml_dtypes"),
     "cupy": ("cupy",),
     "warp": ("warp",),
+    "autograd": ("autograd",),
 }
 
 _frameworks: dict[str, Framework] = {}

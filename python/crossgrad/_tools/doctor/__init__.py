@@ -74,7 +74,7 @@ def _frameworks(worker: Worker, chosen: Sequence[str]) -> tuple[Facts, list[str]
             facts[name] = found
             worker.first += [package] * (name == "drjit")
             state = f"{found['version']:<16}{', '.join(found['devices']) or 'no device'}"
-        print(f"  {name:<8}{state}", flush=True)
+        print(f"  {name:<10}{state}", flush=True)
     if "drjit" in facts and not facts["drjit"]["devices"]:
         problems.append(f"Dr.Jit found neither LLVM nor a GPU. {_LLVM}")
     return facts, problems
@@ -101,7 +101,7 @@ def _gradients(worker: Worker, facts: Facts) -> list[str]:
         if isinstance(found, Failure):
             problems.append(f"{direction} on {device}: {found}")
         state = "FAILED" if isinstance(found, Failure) else f"ok ({', '.join(found)})"
-        print(f"  {direction:<18}{device:<8}{state}", flush=True)
+        print(f"  {direction:<20}{device:<8}{state}", flush=True)
     if not directions(facts):
         print("  none: a direction needs two frameworks")
     return problems

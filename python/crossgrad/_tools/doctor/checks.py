@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import json
 import os
 import sys
@@ -15,7 +16,8 @@ from ..._runtime import probes, registry
 def describe(name: str) -> dict[str, Any]:
     module = importlib.import_module(registry.BUILT_IN[name][0])
     registry.resolve(name, "target")
-    facts: dict[str, Any] = {"version": str(module.__version__)}
+    release = getattr(module, "__version__", None) or importlib.metadata.version(module.__name__)
+    facts: dict[str, Any] = {"version": str(release)}
     has_host, gpus = True, 0
     if name == "torch":
         gpus = module.cuda.device_count()
