@@ -76,7 +76,7 @@ test-install: $(call needs,full)
 	$(PYTHON) -m pytest -o faulthandler_timeout=0 tests/install $(ARGS)
 
 test-zoo: export CROSSGRAD_TEST_ZOO = all
-test-zoo: $(call needs,$(GROUP),extension)
+test-zoo: $(call needs,$(GROUP) zoo,extension)
 	$(RUN) -m pytest --numprocesses 2 tests/zoo $(ARGS)
 
 test-operators: export CROSSGRAD_TEST_OPERATORS = all
@@ -134,7 +134,7 @@ link: | $(VENV)/pyvenv.cfg
 # Keeps the current pins where it can. ARGS=--upgrade moves them.
 constraints: $(VENV)/.installed-build
 	$(COMPILE) --universal --group full --group gpu --group libraries --group profile \
-		--output-file constraints.txt
+		--group zoo --output-file constraints.txt
 	$(COMPILE) --group force-field --output-file constraints-oldest.txt
 
 COMPILE = $(BIN)/uv pip compile --quiet --system-certs --python-version 3.11 --no-annotate \

@@ -74,6 +74,7 @@ nav:
       - frameworks/drjit.md
       - frameworks/warp.md
       - frameworks/autograd.md
+      - frameworks/pytensor.md
       - frameworks/numpy.md
   - Reference:
       - reference/calls.md

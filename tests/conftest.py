@@ -18,6 +18,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Idle threads of these pools spin, and so take the cores from the other test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# PyTensor would compile C for its own rewrites.
+os.environ.setdefault("PYTENSOR_FLAGS", "cxx=")
 
 
 def _newest_llvm():

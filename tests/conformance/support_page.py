@@ -18,6 +18,7 @@ FILES.sort(key=lambda file: ("hazards" in file.name) - ("derivatives" in file.na
 FILES.sort(key=lambda file: "further" in file.name)
 NAMES = {"torch": "torch", "jax": "JAX", "tf": "TF", "xla": "TF", "drjit": "Dr.Jit"}
 NAMES |= {"numpy": "NumPy", "cupy": "CuPy", "warp": "Warp", "autograd": "autograd"}
+NAMES |= {"pytensor": "PyTensor"}
 COMPILERS = {"torch": "`torch.compile`", "jax": "`jax.jit`", "tf": "`tf.function`"}
 COMPILERS |= {"xla": "`jit_compile=True`"}
 

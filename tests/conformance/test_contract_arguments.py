@@ -296,7 +296,7 @@ def test_importing_crossgrad_imports_no_framework():
     modules = set(run_script(script).split())
     assert "crossgrad._core" in modules
     assert not modules & {"torch", "jax", "tensorflow", "drjit", "numpy", "cupy", "warp", "keras"}
-    assert not modules & {"autograd"}
+    assert not modules & {"autograd", "pytensor"}
 
 
 def test_a_user_dict_is_a_container():

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import pytest
 from bodies import DivergedError, W, X, curve, dropout, flaky, native_curve, wrap, wrapped_curve
-from cells import FIRST_ORDER, cells
+from cells import FIRST_ORDER, Limit, cells
 from test_higher_orders import SECOND, THIRD, differentiate, native
 
 from support import (
@@ -14,6 +14,7 @@ from support import (
     FRAMEWORKS,
     JAX,
     NUMPY,
+    PYTENSOR,
     TORCH,
     WARP,
     assert_close,
@@ -100,12 +101,13 @@ def test_further_trees(source, target):
         pair = Pair(x, f.array([2, 0, 2], "int32"))
         result = fn({"pair": pair, "label": "a"}, w=w, power=2)
         assert result["label"] == "a"
-        assert_same(result["next"], np.array([3, 1, 3], "int32"))
-        return result["taken"][0]
+        return result["taken"][0], result["next"]
 
     wrapped = wrap(source, target)(functools.partial(body, target))
-    reference = functools.partial(call, TORCH, functools.partial(body, TORCH))
-    compare(source, "reverse", functools.partial(call, source, wrapped), reference, X, W)
+    reference = lambda x, w: call(TORCH, functools.partial(body, TORCH), x, w)[0]
+    compare(source, "reverse", lambda x, w: call(source, wrapped, x, w)[0], reference, X, W)
+    found = source.call(functools.partial(call, source, wrapped), source.array(X), source.array(W))
+    assert_same(found[1], np.array([3, 1, 3], "int32"))
 
 
 @cells(SECTION, "A result that is not used", TO_TORCH)
@@ -120,7 +122,14 @@ def test_further_nested_wraps(source, target):
     compare(source, "reverse", wrapped, native_curve(TORCH), X, W)
 
 
-@cells(SECTION, "One run a call, with its random draws", TO_TORCH)
+PURE = Limit(
+    "PyTensor takes its operations to be pure, so a body that draws has no derivative.",
+    "NotImplementedError.*random",
+    lambda source, **_: source is PYTENSOR,
+)
+
+
+@cells(SECTION, "One run a call, with its random draws", TO_TORCH, limits=[PURE])
 def test_further_random_draws(source, target):
     runs = []
     wrapped = wrap(source, target)(lambda x: runs.append(1) or dropout(target, x))
@@ -136,7 +145,7 @@ def test_further_writes(source, target):
     wrapped = wrap(source, target)(lambda x: x.mul_(3))
     x = source.array(X)
     for _ in range(2):
-        assert_close([wrapped(x), source.grad(wrapped, x), x], [3 * X, [3, 3, 3], X])
+        assert_close([source.call(wrapped, x), source.grad(wrapped, x), x], [3 * X, [3, 3, 3], X])
 
 
 @cells(SECTION, "Exceptions keep their type, and the next call works", SOME)
@@ -159,7 +168,8 @@ def test_further_missing_rules(source, target):
     assert "underived" in error_text(caught.value)
 
 
-@cells(SECTION, "Nothing stays behind", TO_TORCH)
+# PyTensor caches operations, and with them the last step.
+@cells(SECTION, "Nothing stays behind", [pair for pair in TO_TORCH if pair[0] is not PYTENSOR])
 def test_further_lifetime(source, target, quick_collections):
     before = held()
     wrapped = wrap(source, target)(lambda x: curve(target, x, x))

@@ -8,7 +8,7 @@ import itertools
 import os
 
 from .checks import assert_close, assert_released, assert_same, error_text, held, ramp, still_held
-from .drivers import Autograd, CuPy, Driver, DrJit, Jax, NumPy, TensorFlow, Torch, Warp
+from .drivers import Autograd, CuPy, Driver, DrJit, Jax, NumPy, PyTensor, TensorFlow, Torch, Warp
 from .process import run_function, run_script
 
 DEVICE = os.environ.get("CROSSGRAD_TEST_DEVICE", "cpu")
@@ -19,13 +19,13 @@ PUBLIC_ONLY = os.environ.get("CROSSGRAD_PUBLIC_ONLY", "0") != "0"
 
 TORCH, JAX, DRJIT = Torch(DEVICE), Jax(DEVICE), DrJit(DEVICE)
 TF, NUMPY, CUPY = TensorFlow("cpu"), NumPy("cpu"), CuPy("cuda")
-WARP, AUTOGRAD = Warp("cpu"), Autograd("cpu")
+WARP, AUTOGRAD, PYTENSOR = Warp("cpu"), Autograd("cpu"), PyTensor("cpu")
 DRIVERS = {driver.name: driver for driver in (TORCH, JAX, TF, DRJIT, NUMPY, CUPY, WARP)}
 
 FRAMEWORKS = [TORCH, JAX, TF, DRJIT] if DEVICE == "cpu" else [TORCH, JAX, DRJIT]
 """The frameworks with an autodiff of their own."""
 
-CALLERS = [WARP, AUTOGRAD] if DEVICE == "cpu" else []
+CALLERS = [WARP, AUTOGRAD, PYTENSOR] if DEVICE == "cpu" else []
 """The further sources, which are tested on the host."""
 
 RULE_TARGETS = [NUMPY] if DEVICE == "cpu" else [NUMPY, CUPY]
@@ -49,6 +49,7 @@ __all__ = [
     "NUMPY",
     "PAIRS",
     "PUBLIC_ONLY",
+    "PYTENSOR",
     "RULE_TARGETS",
     "TF",
     "TORCH",

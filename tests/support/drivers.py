@@ -111,6 +111,9 @@ class Driver:
     def compile(self, fn):
         return fn
 
+    def call(self, fn, *arrays):
+        return fn(*arrays)
+
     def vjp(self, fn, *primals):
         """The result, and a function from its cotangent to a tuple of gradients, for many uses."""
         raise NotImplementedError
@@ -420,6 +423,55 @@ class Autograd(NumPy):
             return self.module.tuple(out) if isinstance(out, list | tuple) else out
 
         return packed
+
+
+class PyTensor(NumPy):
+    """A derivative at NumPy's arrays builds its graph and runs it. One at variables nests."""
+
+    name = module_name = "pytensor"
+    dtypes = STANDARD
+
+    @functools.cached_property
+    def math(self):
+        return importlib.import_module("pytensor.tensor")
+
+    def cos(self, x):
+        return np.cos(x) if self.owns(x) else self.math.cos(x)
+
+    def _variables(self, arrays):
+        return [
+            self.math.tensor(dtype=x.dtype, shape=x.shape) if self.owns(x) else x for x in arrays
+        ]
+
+    def _values(self, outputs, variables, arrays):
+        if not all(map(self.owns, arrays)):
+            return outputs
+        # The default backend would compile for seconds.
+        mode = self.module.compile.Mode("py", "fast_run")
+        return self.module.function(variables, outputs, mode, on_unused_input="ignore")(*arrays)
+
+    def call(self, fn, *arrays):
+        variables = self._variables(arrays)
+        out = fn(*variables)
+        return shaped_like(out, self._values(as_list(out), variables, arrays))
+
+    def vjp(self, fn, *primals):
+        variables = self._variables(primals)
+        out = fn(*variables)
+
+        def pullback(cotangent):
+            seeds = list(map(self.math.as_tensor, as_list(cotangent)))
+            found = self.module.gradient.pullback(as_list(out), variables, seeds)
+            return tuple(self._values(found, variables, primals))
+
+        return shaped_like(out, self._values(as_list(out), variables, primals)), pullback
+
+    def jvp(self, fn, primals, tangents):
+        variables = self._variables(primals)
+        parts = as_list(out := fn(*variables))
+        slopes = self.module.gradient.pushforward(parts, variables, list(tangents))
+        found = self._values(parts + slopes, variables, primals)
+        return shaped_like(out, found[: len(parts)]), shaped_like(out, found[len(parts) :])
 
 
 class CuPy(Driver):

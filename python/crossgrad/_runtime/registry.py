@@ -23,6 +23,7 @@ BUILT_IN = {
     "cupy": ("cupy",),
     "warp": ("warp",),
     "autograd": ("autograd",),
+    "pytensor": ("pytensor",),
 }
 
 _frameworks: dict[str, Framework] = {}

@@ -87,7 +87,7 @@ def directions(facts: Facts) -> list[tuple[str, str, str]]:
         for source in _SOURCES
         for target in BUILT_IN
         for device in ("cpu", "cuda:0")
-        if source != target
+        if target not in (source, "pytensor")
         and all(device in facts.get(name, {}).get("devices", ()) for name in (source, target))
     ]
 

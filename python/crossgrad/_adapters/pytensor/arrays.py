@@ -1,0 +1,28 @@
+"""PyTensor's variables are symbolic. When a compiled function runs, their values are NumPy's."""
+
+from __future__ import annotations
+
+import numpy as np
+from pytensor.graph import Variable
+
+from ..._core import Buffer, Profile
+from ..._protocol import Array, Arrays
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_INEXACT = ["float16", "float32", "float64", "complex64", "complex128"]
+
+
+class PyTensorArrays(Arrays):
+    # The operations copy what they take and give, so PyTensor never writes to shared memory.
+    profile = Profile(
+        ["bool", *_INTEGERS, *_INEXACT], layouts="any", mutable=False, takes_numpy=True
+    )
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, Variable)
+
+    def export(self, array: Array, stream: int | None) -> object:
+        raise TypeError("it is symbolic. Evaluate it first, with eval() or pytensor.function.")
+
+    def load(self, buffer: Buffer, stream: int | None) -> Array:
+        return np.from_dlpack(buffer)
