@@ -376,6 +376,13 @@ class Op:
         """The body, for a block that traces it and leaves no trace."""
     def paths(self) -> list[str]:
         """The names of the call's inputs, such as `args[0]["w"]`."""
+    def result_paths(self) -> list[str]:
+        """The names of its results, once they are known."""
+    def with_leaves(self, leaves: Sequence[object]) -> tuple[Op, list[Array]]:
+        """A new call and its inputs, with `leaves`, which need not be arrays, for this one's."""
+    @property
+    def lessons(self) -> dict[Hashable, Any]:
+        """`Body.lessons` of the call."""
     @property
     def recipe(self) -> Recipe: ...
     def following(self, recipe: Recipe) -> Op:

@@ -17,6 +17,7 @@ VERSION = 1
 
 _PLACES = {
     "wrapper": ("_wrap", "Wrapped"),
+    "random key": ("_adapters.jax.random_key", "RandomKey"),
     "bridge": ("_modules.bridge", "Bridge"),
     "stateless model": ("_modules.stateless", "StatelessModel"),
     "torch module": ("_adapters.torch.models.module", "WrappedModule"),

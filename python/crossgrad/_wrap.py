@@ -172,7 +172,19 @@ class Wrapped(_core.Bindable):
         name: str = getattr(self, "__qualname__", "")
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (_stored.Named("wrapper"), self._definition)
+        if found is not self:
+            return _stored.Named("wrapper"), self._definition
+        if not _is_sent_by_value(self.__module__, sys._getframe().f_back):
+            return name
+        function, options = self._definition
+        # A jitted function arrives without its name.
+        labels = {key: getattr(self, key) for key in ("__name__", "__qualname__", "__doc__")}
+        # A rule may lead back to the wrapper, which must not be built from half of a dict.
+        return _stored.Named("wrapper"), (function, dict(options)), labels
+
+    def __setstate__(self, labels: dict[str, Any]) -> None:
+        vars(self).update(labels)
+        self._function = self._prepare(self._definition[0], lambda out: out)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Wrapped:
         function, options = self._definition
@@ -185,6 +197,18 @@ class Wrapped(_core.Bindable):
     def __repr__(self) -> str:
         function, options = self._definition
         return f"<{options['source'] or 'any'} -> {options['target']} wrap of {function!r}>"
+
+
+def _is_sent_by_value(module: str, caller: types.FrameType | None) -> bool:
+    """Whether cloudpickle is at work, and sends the code of this module's functions.
+
+    `__reduce__` is not told who asks, and some libraries ship a cloudpickle of their own. But
+    the nearest frame is always that pickler's `dump`.
+    """
+    registered = None if caller is None else caller.f_globals.get("list_registry_pickle_by_value")
+    if registered is None or caller is None or caller.f_code.co_name != "dump":
+        return False
+    return any(f"{module}.".startswith(f"{name}.") for name in ("__main__", *registered()))
 
 
 class WrappedMethod(Wrapped):

@@ -190,7 +190,9 @@ def odd_arrays(f):
             "sparse": f.module.sparse.from_dense([[0.0, 1.0]]),
         }
     if f is JAX:
-        return {"key": f.module.random.key(0)}
+        from jax.experimental import sparse
+
+        return {"sparse": sparse.BCOO.fromdense(JAX.array([[0, 1], [2, 0]]))}
     return {"masked": np.ma.masked_array(X, [0, 1, 0]), "object": np.array([None, 1])}
 
 

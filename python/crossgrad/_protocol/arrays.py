@@ -45,6 +45,9 @@ class Arrays:
     export_quickly: Callable[[Array], object] | None = None
     """A quicker `export` for ordinary arrays, tried first. It may raise."""
 
+    _stand_in: Callable[[Array], object] | None = None
+    """For an array whose dtype no other framework has, a container that crosses in its place."""
+
     overwrites_donated = False
     """Whether it may overwrite GPU memory that it shares, though its arrays are immutable."""
 

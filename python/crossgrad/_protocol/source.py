@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .._core import Op
 from .flat import Array
@@ -47,6 +47,9 @@ class Source:
 
     runs_late = False
     """Whether its compiler traces a call unseen, and runs the body after the caller moved on."""
+
+    _fuse: Callable[[Op, list[Array]], Sequence[Array]] | None = None
+    """Stands around `op.fuse` for a call with `route="fused"`, as `bind` does around `op.run`."""
 
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
         """Runs `op` on the caller's arrays, and returns its flat results.

@@ -3,6 +3,7 @@
 use crossgrad_adapter::CopyPolicy;
 use crossgrad_tape::Mask;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::api::recipe::{Batch, PyRecipe};
@@ -13,6 +14,7 @@ use crate::call::node::Node;
 use crate::framework::crossing::inspect_all;
 use crate::op::derivative;
 use crate::op::derivative::Prefix;
+use crate::op::entry;
 use crate::op::operation::Op;
 use crate::op::pass::pass_name;
 use crate::op::samples::Samples;
@@ -94,6 +96,25 @@ impl Op {
 
     fn paths(&self, py: Python<'_>) -> Vec<String> {
         self.call.get().arguments.paths(py, "")
+    }
+
+    fn result_paths(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        Ok(self.call.get().result_tree(py)?.get().paths(py, "result"))
+    }
+
+    fn with_leaves<'py>(
+        &self,
+        py: Python<'py>,
+        leaves: Vec<Object<'py>>,
+    ) -> PyResult<(Self, Vec<Object<'py>>)> {
+        let call = self.call.get();
+        let (args, kwargs) = call.build_arguments(py, leaves)?;
+        entry::prepare(call.function.bind(py), call.source.clone_ref(py), &args, &kwargs)
+    }
+
+    #[getter]
+    fn lessons<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        Ok(Call::trial(self.call.bind(py))?.get().lesson(py)?.notes(py))
     }
 
     #[getter]

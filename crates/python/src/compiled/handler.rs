@@ -59,7 +59,7 @@ fn run(frame: &Frame) -> Result<(), String> {
         IN_FLIGHT.fetch_add(1, Relaxed);
         let outcome = execute(py, frame).map_err(|error| {
             // Before Python 3.12, only `into_value` attaches the traceback.
-            let text = helper!(py, "_runtime.errors", "exception_text").and_then(|describe| {
+            let text = helper!(py, "_runtime.errors", "leave_handler").and_then(|describe| {
                 describe.call1((error.clone_ref(py).into_value(py),))?.extract()
             });
             text.unwrap_or_else(|_| error.to_string())

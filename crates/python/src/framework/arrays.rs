@@ -15,6 +15,7 @@ pub struct Arrays {
     object: Py<PyAny>,
     export: Py<PyAny>,
     export_quickly: Option<Py<PyAny>>,
+    stand_in: Option<Py<PyAny>>,
     load: Py<PyAny>,
     pub table: Option<ExchangeTable>,
     /// Whether it may overwrite GPU memory that it shares, though its arrays are immutable.
@@ -31,6 +32,7 @@ impl Arrays {
             object: object.clone().unbind(),
             export: object.getattr("export")?.unbind(),
             export_quickly: optional("export_quickly")?.map(Bound::unbind),
+            stand_in: optional("_stand_in")?.map(Bound::unbind),
             load: object.getattr("load")?.unbind(),
             table: ExchangeTable::find(&object.getattr("exchange_table")?),
             overwrites_donated: optional("overwrites_donated")?
@@ -48,6 +50,14 @@ impl Arrays {
     pub fn export_quickly<'py>(&self, array: &Object<'py>) -> PyResult<Option<Object<'py>>> {
         match &self.export_quickly {
             Some(export) => export.bind(array.py()).invoke((array,)).map(present),
+            None => Ok(None),
+        }
+    }
+
+    /// A container of plain arrays, for an array whose dtype only its own framework has.
+    pub fn stand_in<'py>(&self, array: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+        match &self.stand_in {
+            Some(stand_in) => stand_in.bind(array.py()).invoke((array,)).map(present),
             None => Ok(None),
         }
     }

@@ -8,6 +8,7 @@ use crate::py::objects::{Object, present};
 pub struct Source {
     object: Py<PyAny>,
     bind: Py<PyAny>,
+    fuse: Option<Py<PyAny>>,
     callback: Py<PyAny>,
 }
 
@@ -16,6 +17,7 @@ impl Source {
         Ok(Self {
             object: object.clone().unbind(),
             bind: object.getattr("bind")?.unbind(),
+            fuse: object.getattr_opt("_fuse")?.and_then(present).map(Bound::unbind),
             callback: object.getattr("callback")?.unbind(),
         })
     }
@@ -26,6 +28,19 @@ impl Source {
         arrays: &[Object<'py>],
     ) -> PyResult<Vec<Object<'py>>> {
         items(&self.bind.bind(op.py()).invoke((op, arrays))?)
+    }
+
+    /// Whether it binds a call that must be fused by itself, through `Op.fuse`.
+    pub fn fuses(&self) -> bool {
+        self.fuse.is_some()
+    }
+
+    pub fn fuse<'py>(
+        &self,
+        op: &Object<'py>,
+        arrays: &[Object<'py>],
+    ) -> PyResult<Vec<Object<'py>>> {
+        items(&self.fuse.as_ref().unwrap_or(&self.bind).bind(op.py()).invoke((op, arrays))?)
     }
 
     /// A context manager for a body that one of its XLA programs runs, if that needs one.

@@ -36,13 +36,19 @@ pub fn call<'py>(
         return function.function.bind(py).call(args, Some(kwargs));
     }
     let (op, arrays) = prepare(this, source, args, kwargs)?;
-    if function.route == Route::Fused
+    let is_fused = function.route == Route::Fused;
+    if is_fused
+        && !op.call.get().source.get().source.fuses()
         && let Some(results) = fusion::bind(op.call.bind(py), &arrays)?
     {
         return op.call.get().build_result(py, results);
     }
     let op = Bound::new(py, op)?;
     let call = op.get().call.get();
-    let results = call.binding(&arrays, || call.source.get().source.bind(&op, &arrays))?;
+    let source = &call.source.get().source;
+    let results = match is_fused && source.fuses() {
+        true => source.fuse(&op, &arrays)?,
+        false => call.binding(&arrays, || source.bind(&op, &arrays))?,
+    };
     call.build_result(py, results)
 }

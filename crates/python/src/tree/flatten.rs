@@ -44,6 +44,13 @@ pub enum Take<'a> {
     Leaves,
 }
 
+impl Take<'_> {
+    /// Whether the arrays are on their way to another framework.
+    fn crosses(self) -> bool {
+        matches!(self, Self::Arguments { .. } | Self::Results(_) | Self::Memory | Self::Taped(_))
+    }
+}
+
 /// The type of the engine's tracked values, and the fault for one that stands among plain arrays.
 static TRACKED: OnceLock<(Py<PyType>, Misplaced)> = OnceLock::new();
 
@@ -132,7 +139,16 @@ impl<'a, 'py> Flattener<'a, 'py> {
         let taken = match (classify(value)?, self.take) {
             (Kind::Atom | Kind::Number(_), Take::Leaves) => !value.is_none(),
             (Kind::Atom, Take::Memory) => value.is_instance_of::<PyBytes>(),
-            (Kind::Array(owner), _) => self.takes(value, owner.get())?,
+            (Kind::Array(owner), take) => {
+                let taken = self.takes(value, owner.get())?;
+                if taken
+                    && take.crosses()
+                    && let Some(stand_in) = owner.get().arrays.stand_in(value)?
+                {
+                    return self.visit(&stand_in);
+                }
+                taken
+            }
             (Kind::Number(owner), Take::Results(target)) => owner.get().is(target),
             (Kind::Atom | Kind::Number(_), _) => false,
             (Kind::Other, take) if let Some(misplaced) = tracked(value) => match take {

@@ -6,6 +6,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
+use crate::framework::kinds::framework_of;
 use crate::py::invoke::items;
 use crate::py::objects::{Object, type_name};
 use crate::tree::container::{Container, split_custom};
@@ -64,6 +65,11 @@ fn children<'py>(
     exact: bool,
 ) -> Result<Vec<Object<'py>>, Fault> {
     let py = value.py();
+    if let Some(owner) = framework_of(value)?
+        && let Some(stand_in) = owner.get().arrays.stand_in(value)?
+    {
+        return children(&stand_in, container, count, exact);
+    }
     let is_sequence = value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>();
     let wrong_type = |expected: &str| {
         mismatch(format!("is of type {}, where {expected} was expected", type_name(value)))

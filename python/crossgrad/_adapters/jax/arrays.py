@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ..._core import Buffer, Profile, Spec
 from ..._protocol import Array, Arrays, Container
-from . import containers, donation, gpu, private
+from . import containers, donation, gpu, private, random_key
 
 _STREAMS: dict[Any, int | None] = {}
 """For each device that an array has left, the stream that its export was given."""
@@ -36,6 +36,7 @@ def _is_offloaded(sharding: Any) -> bool:
 class JaxArrays(Arrays):
     profile = Profile.builtin("jax")
     export_quickly = staticmethod(_export_again)
+    _stand_in = staticmethod(random_key.stand_in)
     overwrites_donated = not donation.CAN_COPY
 
     def owns(self, cls: type) -> bool:
@@ -85,6 +86,8 @@ class JaxArrays(Arrays):
         return gpu.reserved_memory() if out_of_memory else gpu.mixed_memory(error)
 
     def split(self, value: object) -> Container | None:
+        if type(value) is random_key.RandomKey:
+            return value.split()
         if type(value) in containers.ADOPTED or jax.tree_util.all_leaves([value]):
             return None
         # Only `value` is opened, though it may turn up inside itself.

@@ -185,6 +185,12 @@ class Operation:
     def kept(self) -> int:
         return self.recipe.kept
 
+    def paths(self) -> list[str]:
+        return self.fusion.body.paths()
+
+    def result_paths(self) -> list[str]:
+        return self.fusion.tree.paths("result")
+
     def tracking(self, inputs: Mask) -> Self:
         return dataclasses.replace(self, recipe=self.recipe.tracking(inputs))
 

@@ -125,7 +125,8 @@ def _contents(found: Reach) -> Iterator[object]:
 
 def _identity(value: Any) -> object:
     if (owner := _core.framework_of(value)) is None:
-        return id(value)
+        # A container of ours is made anew for each call.
+        return getattr(type(value), "_crossgrad_fingerprint", id)(value)
     version = owner.adapter.target.version(value)
     if not owner.mutable:
         return id(value), version

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching
 
-from ...._core import KEY, Node, Op, Site
+from ...._core import KEY, Node, Op, Recipe, Site
 from ...._protocol import Array, Mask, Source
 from ...._protocol.fusion import Inliner
 from ...._runtime import frames
 from ...._runtime.derivatives import derive
 from .. import private
 from ..arrays import adjoint, is_inexact
-from . import checkpoints, dispatch, fused, keys, loops, staging, threads
+from . import checkpoints, dispatch, fused, keys, linear, loops, nans, staging, threads, weak
 from .primitives import PLAIN, Role, call_p, derivative_p
 from .tangents import concrete, is_moving, seeds_of, zero_for
 
@@ -31,12 +31,11 @@ class JaxSource(Source):
         for index, array in enumerate(arrays):
             if type(array) is np.ndarray:
                 arrays[index] = staging.from_numpy(op, index, array)
-        if private.is_untraced is not None and private.is_untraced():
-            return op.run(arrays)[0]
-        if op.may_fuse and frames.is_tracing() and (inlined := op.fuse(arrays)) is not None:
-            return inlined
-        results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, role=PLAIN)
-        return results
+        return weak.bound(_bind_call, op, arrays)
+
+    @staticmethod
+    def _fuse(op: Op, arrays: list[Array]) -> Sequence[Array]:
+        return weak.bound(lambda op, given: op.fuse(given) or [], op, arrays, traces=True)
 
     def _inliner(self) -> Inliner:
         return fused
@@ -49,13 +48,23 @@ class JaxSource(Source):
     callback = staticmethod(threads.scope)
 
 
+def _bind_call(op: Op, arrays: list[Array]) -> Sequence[Array]:
+    if private.is_untraced is not None and private.is_untraced():
+        return nans.checked(op, op.run(arrays)[0])
+    if op.may_fuse and frames.is_tracing() and (inlined := op.fuse(arrays)) is not None:
+        return inlined
+    results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, role=PLAIN)
+    return results
+
+
 @call_p.def_impl
 def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
     arrays = concrete(arrays)
     if op.staged:
         # A traced program may pass the key through other operations, as a compiled one does.
-        return Site(op, **role._asdict(), searchable=True).run(arrays)
+        return nans.checked(op, Site(op, **role._asdict(), searchable=True).run(arrays))
     outputs, node = op.run(arrays)
+    nans.checked(op, outputs)
     if not role.keyed:
         return outputs
     # The key's memory keeps the node, so the residuals go when JAX lets go of the key.
@@ -64,7 +73,7 @@ def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
 
 @derivative_p.def_impl
 def _derivative(*arrays: Array, op: Op, witnesses: int, followed: bool) -> Sequence[Array]:
-    return staging.derivative_site(op, witnesses, followed).run(concrete(arrays))
+    return nans.checked(op, staging.derivative_site(op, witnesses, followed).run(concrete(arrays)))
 
 
 def _push(
@@ -88,7 +97,7 @@ def _bind(saved: Sequence[Array], op: Op, operands: list[Array]) -> Sequence[Arr
         and _is_eager(operands[op.kept :])
         and (node := _kept_by(saved[0], op))
     ):
-        return op.apply(node, operands)
+        return nans.checked(op, op.apply(node, operands))
     results: Sequence[Array] = derivative_p.bind(
         *saved, *operands, op=op, witnesses=len(saved) - 1, followed=False
     )
@@ -160,10 +169,35 @@ def _derivative_jvp(
     return outputs, _push(op, saved, inputs, tangents, outputs)
 
 
+def _call_transpose(cotangents: Sequence[Any], *arrays: Any, op: Op, role: Role) -> Any:
+    def call(inputs: list[Array]) -> Any:
+        return call_p.bind(*inputs, op=op, role=PLAIN)
+
+    inputs, seeds = arrays[role.replays :], cotangents[: len(cotangents) - role.extras]
+    return [None] * role.replays + linear.transpose(op, call, inputs, seeds)
+
+
+def _with_its_call(op: Op, inputs: list[Array]) -> Sequence[Array]:
+    """A derivative at other inputs than those of the call that it was derived from."""
+    recipe = Recipe(op.primals)
+    for mapped in reversed(op.recipe.levels):
+        recipe = recipe.batched(mapped)[0]
+    call = op.following(recipe.tracking(op.active))
+    outputs, key, _ = PLAIN.split(
+        call_p.bind(*inputs[: op.primals], op=call, role=PLAIN.with_key())
+    )
+    return _bind([key, *outputs], op, inputs)
+
+
 def _derivative_transpose(
     cotangents: Sequence[Any], *arrays: Any, op: Op, witnesses: int, followed: bool
 ) -> Any:
     saved, inputs = arrays[: 1 + witnesses], arrays[1 + witnesses :]
+    wanted = [ad.is_undefined_primal(x) for x in inputs]
+    if any(wanted[: op.primals]):
+        # As the gradient of a quadratic is, it is said to be linear in the call's own inputs.
+        anew = functools.partial(_with_its_call, op)
+        return [None] * len(saved) + linear.transpose(op, anew, inputs, cotangents)
 
     def bind(op: Op, operands: list[Any]) -> Iterable[Array]:
         # The result does not depend on the values of the inputs that it is linear in.
@@ -174,8 +208,7 @@ def _derivative_transpose(
         seeds = map(adjoint, concrete(operands[op.kept :]))
         return map(adjoint, _bind(saved, op, [*kept, *seeds]))
 
-    linear = [ad.is_undefined_primal(x) for x in inputs]
-    return [None] * len(saved) + derive(op, "vjp", inputs, seeds_of(cotangents), linear, bind)
+    return [None] * len(saved) + derive(op, "vjp", inputs, seeds_of(cotangents), wanted, bind)
 
 
 def _arranged(array: Array, dim: int | None, axis: int | None, size: int) -> Array:
@@ -231,6 +264,7 @@ if _RULE_LENGTH in (4, 5):
     private.linearize_rules[call_p] = _call_linearize
 ad.primitive_jvps[call_p] = _call_jvp
 ad.primitive_jvps[derivative_p] = _derivative_jvp
+ad.primitive_transposes[call_p] = _call_transpose
 ad.primitive_transposes[derivative_p] = _derivative_transpose
 batching.fancy_primitive_batchers[call_p] = _call_batch
 batching.fancy_primitive_batchers[derivative_p] = _derivative_batch

@@ -24,7 +24,7 @@ from ...._protocol.fusion import AnySpec, Fused, OpenSpec
 from ...._runtime.derivatives import derive, marked
 from ...._runtime.fusion import sizes
 from ..arrays import adjoint, is_inexact
-from . import staging, tangents, threads
+from . import linear, nans, staging, tangents, threads
 
 Maps: TypeAlias = tuple[tuple[bool, ...], ...]
 
@@ -121,7 +121,12 @@ def _compiled(op: Fused, maps: Maps) -> Any:
 @fused_p.def_impl
 def _run(*arrays: Array, op: Fused, maps: Maps) -> Any:
     with jax.disable_jit(False):
-        return _compiled(op, maps)(*arrays)
+        if not nans.is_watching():
+            return _compiled(op, maps)(*arrays)
+        # JAX would look for the cause by calling this again, without end.
+        with jax.debug_nans(False), jax.debug_infs(False):
+            results = _compiled(op, maps)(*arrays)
+    return nans.checked(op, results)
 
 
 def _jvp(primals: Sequence[Array], given: Sequence[Any], *, op: Fused, maps: Maps) -> Any:
@@ -150,11 +155,9 @@ def _bind_where_mapped(op: Fused, arrays: list[Array], maps: Maps, rows: Any) ->
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, op: Fused, maps: Maps) -> Any:
-    linear = [ad.is_undefined_primal(array) for array in arrays]
-    if any(linear[: op.kept]):
-        raise NotImplementedError(
-            f"{op.name}: only a derivative of a fused body can be transposed."
-        )
+    wanted = [ad.is_undefined_primal(array) for array in arrays]
+    if any(wanted[: op.kept]):
+        return linear.transpose(op, lambda given: _bind(op, given, maps), arrays, cotangents)
 
     def pull(derivative: Fused, operands: list[Any]) -> list[Array]:
         kept = operands[: derivative.kept]
@@ -163,9 +166,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, op: Fused, maps: Maps) -
         gradients = map(adjoint, _bind(derivative, [*kept, *seeds], grown))
         # What the rows share gets the sum of their gradients.
         shared = (tuple(n for n, m in enumerate(maps) if not m[i]) for i in range(len(arrays)))
-        return [g.sum(axes) if axes else g for g, axes in zip(gradients, marked(shared, linear))]
+        return [g.sum(axes) if axes else g for g, axes in zip(gradients, marked(shared, wanted))]
 
-    return derive(op, "vjp", arrays, tangents.seeds_of(cotangents), linear, pull)
+    return derive(op, "vjp", arrays, tangents.seeds_of(cotangents), wanted, pull)
 
 
 def _batch(_: Any, arrays: Any, dims: Any, *, op: Fused, maps: Maps) -> Any:

@@ -52,7 +52,7 @@ def aligned(op: Op | Body, arrays: list[Array]) -> list[Array]:
         if not isinstance(array, jax.Array) or _is_extended(array.dtype):
             raise TypeError(
                 f"{op.name}: {op.paths()[i]} ({type(array).__name__}, {array.dtype}) cannot cross. "
-                "Pass a dense, unmasked array of numbers; for a key, jax.random.key_data(key)."
+                "Pass a dense, unmasked array of numbers."
             )
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return arrays
