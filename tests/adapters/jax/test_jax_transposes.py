@@ -148,6 +148,7 @@ def test_a_median_scales_but_is_not_linear():
 def test_compiled_code_raises_too(route):
     power = cg.wrap("jax", "torch", route=route)(lambda x, bend: x + bend * x * x)
     pull = jax.jit(jax.vmap(lambda bend: transposed(lambda x: power(x, bend), JAX.array(SEED))))
+    assert_close(pull(jnp.zeros(2)), np.stack([SEED, SEED]))
     with pytest.raises(Exception) as caught:
         pull(jnp.array([0.0, 1.0])).block_until_ready()
     assert "not linear in args[0]" in error_text(caught.value)
