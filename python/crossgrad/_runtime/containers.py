@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from .. import _core
 from .._protocol import Container
 from . import registry
+from .spelling import PACKAGE
 
 _SEARCHED = 256
 
@@ -29,7 +30,7 @@ def split(value: Any) -> Split | None:
     found = take_apart(value)
     if found is None or not _is_shared(value):
         return found
-    return *found[:2], functools.partial(_announce, found[2])
+    return *found[:2], functools.partial(_announce, type(value), found[2])
 
 
 def _is_keras_variable(value: object) -> bool:
@@ -39,13 +40,15 @@ def _is_keras_variable(value: object) -> bool:
 def _is_shared(value: object) -> bool:
     """Whether a library or a user has registered its class with a framework, as a tree."""
     package = str(type(value).__module__).partition(".")[0]
-    is_builtin = package in sys.stdlib_module_names or registry.is_known(package)
+    is_builtin = (
+        package in sys.stdlib_module_names or package == PACKAGE or registry.is_known(package)
+    )
     return not is_builtin and _registered(value) is not None
 
 
-def _announce(rebuild: Callable[[list[Any]], Any], children: list[Any]) -> Any:
+def _announce(cls: type, rebuild: Callable[[list[Any]], Any], children: list[Any]) -> Any:
     rebuilt = rebuild(children)
-    for framework in registry.loaded():
+    for framework in registry.loaded() if type(rebuilt) is cls else ():
         framework.adapter.arrays._meet(rebuilt, children)
     return rebuilt
 
