@@ -195,6 +195,8 @@ def test_what_would_use_the_original_is_refused():
         net.blocks[0].use_bias = True
     with pytest.raises(TypeError, match=r"TorchCoder\.width cannot be called"):
         cg.wrap_module(TorchCoder(), "jax").method("width")
+    with pytest.raises(AttributeError, match=r"blocks\.append is a method"):
+        layer.blocks.append(torch.nn.Tanh())
     assert not hasattr(net, "decode") and not hasattr(layer, "decode")
 
 
@@ -296,6 +298,25 @@ def test_the_functions_of_a_haiku_multi_transform():
 
     net = cg.wrap_module((hk.multi_transform(functions), {"linear": {"w": A}}), "torch")
     np.testing.assert_allclose(net.encode(torch.tensor(X)).detach(), np.sin(X @ A), atol=1e-5)
+    assert not hasattr(net, "decode")
+
+
+class LinenAsking(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dropout(0.5)(x, not self.has_rng("dropout"))
+
+
+def haiku_asking(x):
+    key = hk.maybe_next_rng_key()
+    return x if key is None else hk.dropout(key, 0.5, x)
+
+
+def test_a_model_that_asks_for_a_key_has_one():
+    x = torch.ones(64)
+    assert not cg.wrap_module((hk.transform(haiku_asking), {}), "torch")(x).all()
+    net = cg.wrap_module((LinenAsking(), {}), "torch")
+    assert not net(x).all() and net.eval()(x).all() and not hasattr(net, "decode")
 
 
 class LinenDropout(linen.Module):

@@ -96,7 +96,7 @@ class Bridge(_protocol.Bridge):
         if isinstance(value, form.part_types):
             return value, True
         if isinstance(value, types.MethodType) and step not in _RUNNERS:
-            if any(hasattr(cls, step) for cls in form.part_types if isinstance(owner, cls)):
+            if isinstance(step, str) and members.manages(owner, step, form.part_types):
                 self._refuse(path, f"is a method with which {self.target} manages the original")
         elif members.is_setting(value):
             if members.is_computed(owner, step):

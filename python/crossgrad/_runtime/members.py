@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 from .. import _core
@@ -18,7 +19,8 @@ def follow(model: Any, path: Path) -> Any:
         if isinstance(step, tuple):
             model = model[step[0] if len(step) == 1 else slice(*step)]
         elif isinstance(model, Mapping):
-            model = {str(key): value for key, value in model.items()}[step]
+            entries = {str(key): value for key, value in model.items()}
+            model = getattr(types.SimpleNamespace(**entries), step)
         elif step.lstrip("-").isdigit() and not hasattr(model, step):
             model = model[int(step)]
         else:
@@ -53,6 +55,13 @@ def is_setting(value: object) -> bool:
 def is_computed(owner: object, step: object) -> bool:
     found = inspect.getattr_static(type(owner), step, None) if isinstance(step, str) else None
     return isinstance(found, property | functools.cached_property)
+
+
+def manages(owner: object, name: str, bases: tuple[type, ...]) -> bool:
+    """Whether a method is one of the framework's base classes, or one that any container has."""
+    containers = (list, dict) if isinstance(owner, Sized) else ()
+    own = (cls for cls in bases if isinstance(owner, cls))
+    return any(hasattr(cls, name) for cls in (*own, *containers))
 
 
 class Member:

@@ -7,6 +7,7 @@ from typing import Any
 
 import flax
 import flax.linen
+import jax
 
 from ...._protocol import Weights
 from ...._protocol.models import Entry
@@ -47,7 +48,10 @@ class LinenForm(VariablesForm):
 
         def call(variables: Any, key: Any) -> Any:
             # Linen serves every stream that it is not given from that of "params".
-            given = rngs if rngs is not None or key is None else {"params": key}
+            streams = ("params",) if mode is False else ("params", "dropout")
+            given = rngs
+            if rngs is None and key is not None:
+                given = dict(zip(streams, jax.random.split(key)))
             return self.module.apply(variables, rngs=given, method=method, mutable=self.mutable)
 
         return self.run_with_key(call, weights, flax.errors.InvalidRngError)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,13 @@ import jax
 
 from ...._protocol import Role, Weights
 from ...._runtime.forms import is_open, unique
+from ...._runtime.reach import Reach
 from ..arrays import is_inexact
 from .traced_form import TracedForm, from_random_words, is_key, path_name, plain, typed
 
 # The usual names of the argument that sets the mode, and whether it is true in training.
 _MODE_ARGUMENTS = {"training": True, "train": True, "is_training": True, "deterministic": False}
+_QUESTIONS = frozenset(("has_rng", "maybe_next_rng_key"))
 
 
 class VariablesForm(TracedForm):
@@ -30,6 +33,7 @@ class VariablesForm(TracedForm):
         names = {path: self._add(path_name(path[1:]), path, leaf) for path, leaf in ranked}
         self.names = {path_name(path): names[path] for path, _ in paths}
         self.key_name = self._add("key", (), jax.random.key(random.getrandbits(31)))
+        self.asks_for_key = not _QUESTIONS.isdisjoint(Reach([self.module]).users_names)
         self.made_up_seeds = [self.key_name]
         self.seeds = [name for name, value in self.initial.items() if is_key(value)]
 
@@ -45,12 +49,15 @@ class VariablesForm(TracedForm):
         """`call` maps the collections and a key to the result and the collections that it wrote.
 
         It gets a key only once it has raised `lacks_key`, so that only a draw changes the state.
+        A model that asks whether there is a key would never raise.
         """
         collections, updates = self.collections(weights), {}
         before = dict(zip(self.names, jax.tree.leaves(collections)))
-        try:
-            out, written = call(collections, None)
-        except lacks_key:
+        written = None
+        with contextlib.suppress(lacks_key):
+            if not self.asks_for_key:
+                out, written = call(collections, None)
+        if written is None:
             key = from_random_words(weights[self.key_name], self.initial[self.key_name])
             updates[self.key_name], key = jax.random.split(key)
             out, written = call(collections, key)
