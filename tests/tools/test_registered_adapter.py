@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import crossgrad as cg
-from support import assert_close, ramp
+from support import assert_close, ramp, run_script
 
 X, W, COTANGENT = ramp(2, 3, start=-0.5), ramp(3, 2, start=-0.3), ramp(2, 2, start=-0.2)
 
@@ -365,3 +365,30 @@ def test_check_adapter_passes_sound_parts():
 def test_check_adapter_catches_faulty_parts(autodiff, form, fault):
     with pytest.raises(AssertionError, match=f"- {fault}"):
         check(autodiff, form)
+
+
+def test_a_program_may_have_an_autograd_of_its_own():
+    run_script(
+        """
+        import sys, types
+        import crossgrad as cg, numpy as np
+
+        sys.modules["autograd"] = types.ModuleType("autograd")
+
+        class Cell:
+            __module__ = "autograd"
+            def __init__(self, data):
+                self.data = data
+
+        class Cells(cg.Arrays):
+            profile = cg.Profile(["float64"], layouts="any", mutable=False)
+            owns = staticmethod(lambda cls: cls is Cell)
+            export = staticmethod(lambda array, stream: array.data)
+            load = staticmethod(lambda buffer, stream: Cell(np.from_dlpack(buffer)))
+
+        cell = Cell(np.array([1.0, 2.0]))
+        assert cg.convert(cell, "numpy") is cell
+        cg.register_adapter(cg.Adapter("autograd", ("autograd",), Cells()))
+        assert cg.wrap("autograd", "numpy")(np.square)(cell).data.tolist() == [1.0, 4.0]
+        """
+    )

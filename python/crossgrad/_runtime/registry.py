@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib
 import sys
 import types
@@ -26,6 +27,9 @@ BUILT_IN = {
     "pytensor": ("pytensor",),
 }
 
+# Programs that are older than these adapters may have their own, or a module of the same name.
+_YIELDING = frozenset(("autograd", "pytensor"))
+
 _frameworks: dict[str, Framework] = {}
 
 
@@ -34,6 +38,7 @@ def register_adapter(adapter: Adapter) -> None:
 
     `wrap`, `convert`, `wrap_module` and `gradcheck` know it by `adapter.name`, by its modules and
     by its arrays. Registering the same adapter again does nothing. `check_adapter` tests one.
+    An adapter for autograd or PyTensor takes the place of the built-in one.
 
     Args:
         adapter: The framework.
@@ -61,6 +66,9 @@ def register_adapter(adapter: Adapter) -> None:
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"register_adapter takes a crossgrad.Adapter, not {adapter!r}.")
+    for name in _YIELDING.intersection(BUILT_IN, (adapter.name, *adapter.modules)):
+        del BUILT_IN[name]
+        _frameworks.pop(name, None)
     known = _name_of(adapter.name)
     if known in _frameworks and _frameworks[known].adapter is adapter:
         return
@@ -93,7 +101,7 @@ def imported() -> list[Framework]:
     """The frameworks that the program has imported, whether or not crossgrad has met them."""
     for name, (package, *_) in BUILT_IN.items():
         if name not in _frameworks and package in sys.modules:
-            _load(name)
+            _load_unasked(name)
     return loaded()
 
 
@@ -143,7 +151,7 @@ def _candidates(modules: dict[str, None]) -> Iterator[Framework]:
             yield framework
     for name, own in BUILT_IN.items():
         if own[0] in sys.modules and not modules.keys().isdisjoint(own):
-            yield _frameworks.get(name) or _load(name)
+            yield from filter(None, [_frameworks.get(name) or _load_unasked(name)])
 
 
 def _name_of(word: str) -> str | None:
@@ -153,6 +161,13 @@ def _name_of(word: str) -> str | None:
     for name, framework in _frameworks.items():
         if name not in BUILT_IN and word in (name, *framework.adapter.modules):
             return name
+    return None
+
+
+def _load_unasked(name: str) -> Framework | None:
+    misfits = (ImportError, AttributeError) if name in _YIELDING else ()
+    with contextlib.suppress(*misfits):
+        return _load(name)
     return None
 
 
