@@ -185,6 +185,13 @@ def test_a_part_is_a_module_of_its_own(kind):
     np.testing.assert_allclose(net.blocks[1](torch.tensor(X)).detach(), X @ B, atol=1e-5)
 
 
+def test_a_part_takes_a_parametrization():
+    net = cg.wrap_module(NnxCoder(), "torch")
+    torch.nn.utils.parametrize.register_parametrization(net.blocks[0], "kernel", torch.nn.Tanh())
+    found = net.blocks[0](torch.tensor(X))
+    np.testing.assert_allclose(found.detach(), X @ np.tanh(A), atol=1e-5)
+
+
 def test_what_would_use_the_original_is_refused():
     layer, net = cg.wrap_module(TorchCoder(), "tf"), cg.wrap_module(NnxCoder(), "torch")
     with pytest.raises(AttributeError, match=r"TorchCoder\.eval is a method with which torch"):

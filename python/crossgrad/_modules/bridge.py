@@ -15,6 +15,7 @@ from .._runtime.forms import Composite
 from .._wrap import Route, convert, wrap
 from . import flat
 
+_CONTAINERS = (tuple, list, Mapping)
 _RUNNERS = ("forward", "call", "__call__")
 _SAME_FAMILY = "Use weights that were saved from a model of the same architecture."
 
@@ -83,7 +84,7 @@ class Bridge(_protocol.Bridge):
             # The runtime learns what a body may do from the code that it can reach.
             code = found.__func__ if isinstance(found, types.MethodType) else None
             context[flat.ENTRY] = entry.path, entry.modes, code
-        result: tuple[Any, Weights] = self._runs[bool(entry.path)](*args, **kwargs, **context)
+        result: tuple[Any, Weights] = self._runs[1 if entry.path else 0](*args, **kwargs, **context)
         return result
 
     def _find(self, path: Path) -> tuple[Any, bool]:
@@ -102,7 +103,7 @@ class Bridge(_protocol.Bridge):
             if members.is_computed(owner, step):
                 self._refuse(path, "is a property, which would see the original's weights")
             return value, False
-        elif not callable(value) and not isinstance(value, tuple | list | Mapping):
+        elif hasattr(value, "shape") or not (callable(value) or isinstance(value, _CONTAINERS)):
             self._refuse(path, "holds arrays of the original, and not the weights under training")
         return value, True
 

@@ -67,8 +67,6 @@ def manages(owner: object, name: str, bases: tuple[type, ...]) -> bool:
 class Member:
     """A method, a part or a list of parts, which runs on the weights that are being trained."""
 
-    __slots__ = ("_call", "_find", "_path")
-
     def __init__(self, find: Callable[[Path], Any], call: Callable[..., Any], path: Path) -> None:
         """`find` is the bridge's. `call` takes a path, `args` and `kwargs`."""
         self._find, self._call, self._path = find, call, path
@@ -81,6 +79,11 @@ class Member:
             raise AttributeError(name)
         return member(self._find, self._call, (*self._path, name))
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(f"{name} cannot be set here. Set it in the original model.")
+        super().__setattr__(name, value)
+
     def __getitem__(self, key: Any) -> Any:
         return member(self._find, self._call, (*self._path, item(key)))
 
@@ -88,7 +91,7 @@ class Member:
         return len(self._find(self._path)[0])
 
     def __bool__(self) -> bool:
-        return bool(self._find(self._path)[0])
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self, self._find(self._path)[0])

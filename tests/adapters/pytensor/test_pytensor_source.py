@@ -67,7 +67,7 @@ def test_transforms(graph):
 
 
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
-@pytest.mark.parametrize("mode", [None, "FAST_COMPILE", pytensor.compile.Mode("py", None)], ids=str)
+@pytest.mark.parametrize("mode", [None, "FAST_COMPILE", pytensor.compile.Mode("py", None)])
 def test_the_body_runs_once_a_step_on_each_backend(mode, quick_collections):
     runs = []
     counted = wrap(lambda x, w: runs.append(1) or curve(torch, x, w))
