@@ -56,6 +56,29 @@ def without_dropout(model):
     return model
 
 
+def in_64_bits(inputs):
+    return {
+        key: torch.tensor(x, dtype=torch.float64 if x.dtype.kind == "f" else None)
+        for key, x in inputs.items()
+    }
+
+
+def clear_of_kinks(model, draw):
+    """Rounding takes a ReLU's input across zero, in torch too, and that moves every gradient."""
+    model, gaps = copy.deepcopy(model).double(), []
+    kinks = [part for part in model.modules() if isinstance(part, nn.ReLU)]
+    for part in kinks:
+        part.register_forward_pre_hook(lambda _, inputs: gaps.append(inputs[0].abs().min().item()))
+
+    def least_gap(inputs):
+        gaps.clear()
+        with torch.no_grad():
+            model(**in_64_bits(inputs))
+        return min(gaps)
+
+    return max((draw() for _ in range(50)), key=least_gap) if kinks else draw()
+
+
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_loss_gradients_and_state_are_torchs(name, training):
@@ -64,7 +87,9 @@ def test_the_loss_gradients_and_state_are_torchs(name, training):
     model = without_dropout(architecture.build()).train(training)
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
-    inputs = {key: make(rng) for key, make in architecture.inputs.items()}
+    inputs = clear_of_kinks(
+        model, lambda: {k: make(rng) for k, make in architecture.inputs.items()}
+    )
     # In 64 bits, so that torch's own rounding does not count.
     twin, net = copy.deepcopy(model).double(), cg.wrap_module(model, "jax", route="fused")
 
@@ -78,11 +103,8 @@ def test_the_loss_gradients_and_state_are_torchs(name, training):
         return loss_of(result, np.asarray), state
 
     (value, state), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(net.params, inputs)
-    tensors = {
-        key: torch.tensor(x, dtype=torch.float64 if x.dtype.kind == "f" else None)
-        for key, x in inputs.items()
-    }
-    expected, weights = loss_of(twin(**tensors), torch.tensor), dict(twin.named_parameters())
+    expected = loss_of(twin(**in_64_bits(inputs)), torch.tensor)
+    weights = dict(twin.named_parameters())
     slopes = torch.autograd.grad(
         expected, [weights[key] for key in gradients], materialize_grads=True
     )
