@@ -83,7 +83,8 @@ test-operators: export CROSSGRAD_TEST_OPERATORS = all
 test-operators: $(call needs,libraries,extension)
 	PYTHONPATH=tests $(PYTHON) tests/fusion/operator_samples.py
 	PYTHONPATH=tests $(PYTHON) tests/fusion/primitive_samples.py
-	$(PYTEST) tests/fusion tests/adapters/torch/test_torch_compile_edits.py $(ARGS)
+	$(PYTEST) tests/fusion tests/adapters/torch/test_torch_compile_edits.py \
+		tests/conformance/test_edits_and_trials.py $(ARGS)
 	$(PYTEST) tests/conformance -m fused
 	$(MAKE) test-python $(OLDEST) GROUP=force-field CROSSGRAD=link \
 		ARGS=tests/fusion/test_fused_force_field.py
