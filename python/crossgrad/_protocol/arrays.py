@@ -9,6 +9,13 @@ from collections.abc import Callable, Sequence
 from .._core import Buffer, Profile
 from .flat import Array, Container
 
+NUMPY_DTYPES = [
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+]
+"""Those that NumPy has by itself, for a framework whose values are NumPy's."""
+
 
 class Arrays:
     """Recognises, exports and imports one framework's arrays.

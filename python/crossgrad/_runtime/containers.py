@@ -9,15 +9,18 @@ import functools
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 from .. import _core
 from .._protocol import Container
 from . import registry
-from .spelling import PACKAGE
+from .spelling import is_machinery
 
 _SEARCHED = 256
+_SHARED: weakref.WeakSet[type] = weakref.WeakSet()
+"""Asking a framework takes the value apart, which each call would then do twice."""
 
 # The children, how each is reached (as in `.name` or `["key"]`), and how to rebuild.
 Split: TypeAlias = tuple[Sequence[Any], Sequence[str], Callable[[list[Any]], Any]]
@@ -39,11 +42,11 @@ def _is_keras_variable(value: object) -> bool:
 
 def _is_shared(value: object) -> bool:
     """Whether a library or a user has registered its class with a framework, as a tree."""
-    package = str(type(value).__module__).partition(".")[0]
-    is_builtin = (
-        package in sys.stdlib_module_names or package == PACKAGE or registry.is_known(package)
-    )
-    return not is_builtin and _registered(value) is not None
+    if (cls := type(value)) in _SHARED:
+        return True
+    if not is_machinery({"__name__": cls.__module__}) and _registered(value) is not None:
+        _SHARED.add(cls)
+    return cls in _SHARED
 
 
 def _announce(cls: type, rebuild: Callable[[list[Any]], Any], children: list[Any]) -> Any:
@@ -107,9 +110,9 @@ def _split_dataclass(value: Any) -> Split:
     if (registered := _registered(value)) is not None:
         shown = collections.Counter(map(id, registered[0]))
         # The arrays that a registration leaves out are static data, and stay as they are.
-        static = {n: x for n, x in entries.items() if id(x) not in shown and _holds_arrays(x)}
+        static = {n: x for n, x in entries.items() if id(x) not in shown and holds_arrays(x)}
         among = collections.Counter(id(x) for n, x in entries.items() if n not in static)
-        if any(among[id(x)] != shown[id(x)] for x in registered[0] if _holds_arrays(x)):
+        if any(among[id(x)] != shown[id(x)] for x in registered[0] if holds_arrays(x)):
             return list(registered[0]), (), registered[1]
     # Unlike the registration, this runs no constructor on another framework's arrays.
     names = [name for name in entries if name not in static]
@@ -117,8 +120,8 @@ def _split_dataclass(value: Any) -> Split:
     return [entries[name] for name in names], [f".{name}" for name in names], rebuild
 
 
-def _holds_arrays(value: object) -> bool:
-    return any(map(_core.framework_of, _core.Snapshot([value], _SEARCHED).leaves))
+def holds_arrays(value: object, searched: int = _SEARCHED) -> bool:
+    return any(map(_core.framework_of, _core.Snapshot([value], searched).leaves))
 
 
 def _registered(value: object) -> Container | None:

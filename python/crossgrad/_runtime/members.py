@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
-from .. import _core
 from .._protocol.models import Path
+from .containers import holds_arrays
 
 _SEARCHED = 1 << 10
 
@@ -49,7 +49,7 @@ def is_setting(value: object) -> bool:
         return all(map(is_setting, value.values() if isinstance(value, dict) else value))
     if callable(value) or hasattr(value, "shape"):
         return False
-    return not any(map(_core.framework_of, _core.Snapshot([value], _SEARCHED).leaves))
+    return not holds_arrays(value, _SEARCHED)
 
 
 def is_computed(owner: object, step: object) -> bool:

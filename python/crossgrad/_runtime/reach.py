@@ -100,7 +100,7 @@ def opening_of_type(cls: type) -> _Opening:
         return _Opening("object", (), _LINKS[cls])
     if issubclass(cls, (type, types.ModuleType, *weakref.ProxyTypes)):
         return _Opening("class" if issubclass(cls, type) else "inert")
-    if _package(cls) == PACKAGE or hasattr(cls, "_crossgrad_reaches"):
+    if registry.package_of(cls) == PACKAGE or hasattr(cls, "_crossgrad_reaches"):
         return _Opening("leaf", (), getattr(cls, "_crossgrad_reaches", ()))
     if not _may_be_opened(cls):
         return _Opening("leaf", (), ("__wrapped__",) if "__call__" in dir(cls) else ())
@@ -129,7 +129,7 @@ def _may_be_opened(cls: type) -> bool:
         return False
     if issubclass(cls, threading.local):
         return False
-    if _package(cls) in sys.stdlib_module_names:
+    if registry.package_of(cls) in sys.stdlib_module_names:
         containers = (dict, list, set, tuple, frozenset, bytearray, collections.deque)
         return issubclass(cls, containers + _RECORDS)
     owner = registry.owner_of(cls)
@@ -137,7 +137,7 @@ def _may_be_opened(cls: type) -> bool:
 
 
 def opening_of_code(function: types.FunctionType) -> _Opening:
-    if is_machinery(function.__globals__) and _package(function) != PACKAGE:
+    if is_machinery(function.__globals__) and registry.package_of(function) != PACKAGE:
         return _Opening("object", (), ("__wrapped__",))
     names = global_names(function.__code__) if is_users(function.__globals__) else ()
     links = ("__closure__",) * bool(function.__code__.co_freevars)
@@ -149,10 +149,6 @@ def opening_of_code(function: types.FunctionType) -> _Opening:
     )
     links += ("__defaults__", "__kwdefaults__", "__dict__")
     return _Opening(form, names, links, tuple(shared))
-
-
-def _package(definition: Any) -> str:
-    return str(definition.__module__).partition(".")[0]
 
 
 class Reach:

@@ -129,7 +129,7 @@ def is_keras(framework: object) -> bool:
 
 def classify(cls: type) -> tuple[Framework | None, bool]:
     """The framework whose array or number type `cls` is, and whether it is a number type."""
-    modules = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    modules = dict.fromkeys(map(package_of, cls.__mro__))
     for framework in _candidates(modules):
         if framework.adapter.arrays.owns(cls):
             return framework, framework.adapter.arrays.is_number(cls)
@@ -138,7 +138,12 @@ def classify(cls: type) -> tuple[Framework | None, bool]:
 
 def owner_of(cls: type) -> Framework | None:
     """The framework that defines a class."""
-    return next(_candidates({str(cls.__module__).partition(".")[0]: None}), None)
+    return next(_candidates({package_of(cls): None}), None)
+
+
+def package_of(definition: object) -> str:
+    """The top-level module of a class or a function."""
+    return str(definition.__module__).partition(".")[0]
 
 
 def is_known(package: str) -> bool:

@@ -13,20 +13,17 @@ from autograd.numpy.numpy_boxes import ArrayBox
 
 from ..._core import Buffer, Profile
 from ..._protocol import Array, Arrays, Container
+from ..._protocol.arrays import NUMPY_DTYPES
 from ..._runtime import registry
 from .boxes import conjugated, values_of
 
 NUMPY = registry.resolve("numpy", "target").adapter
 
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_INEXACT = ["float16", "float32", "float64", "complex64", "complex128"]
 _type_inside = notrace_primitive(lambda value: type(value))
 
 
 class AutogradArrays(Arrays):
-    profile = Profile(
-        ["bool", *_INTEGERS, *_INEXACT], layouts="any", read_only_views=True, takes_numpy=True
-    )
+    profile = Profile(NUMPY_DTYPES, layouts="any", read_only_views=True, takes_numpy=True)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, ArrayBox)

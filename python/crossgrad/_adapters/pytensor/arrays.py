@@ -7,16 +7,12 @@ from pytensor.graph import Variable
 
 from ..._core import Buffer, Profile
 from ..._protocol import Array, Arrays
-
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_INEXACT = ["float16", "float32", "float64", "complex64", "complex128"]
+from ..._protocol.arrays import NUMPY_DTYPES
 
 
 class PyTensorArrays(Arrays):
     # The operations copy what they take and give, so PyTensor never writes to shared memory.
-    profile = Profile(
-        ["bool", *_INTEGERS, *_INEXACT], layouts="any", mutable=False, takes_numpy=True
-    )
+    profile = Profile(NUMPY_DTYPES, layouts="any", mutable=False, takes_numpy=True)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, Variable)

@@ -61,7 +61,8 @@ class TracedForm(Composite):
                 return out, updates
         uncompiled = self.run(entry, weights, mode, args, kwargs)
         # Only now, since the values that it lacked may have been those of an enclosing trace.
-        self._untraceable.update([entry.path] * is_hashable)
+        if is_hashable:
+            self._untraceable.add(entry.path)
         return uncompiled
 
     def _trace(self, static: Any, weights: Weights, arrays: list[Any]) -> tuple[list[Array], Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class WrappedModule(Facade):
     def train(self, mode: bool = True) -> WrappedModule:
         super().train(mode)
         for name in self._switches:
-            self._at(name)._has_own_mode = False
+            self._at(path_of(name))._has_own_mode = False
         return self
 
     def _whole(self) -> Any:
@@ -77,9 +77,9 @@ class WrappedModule(Facade):
             owner = owner._modules[name]
         return owner
 
-    def _at(self, name: str) -> Any:
+    def _at(self, path: Sequence[str]) -> Any:
         owner: Any = self
-        for step in name.split("."):
+        for step in path:
             owner = owner._modules[step]
         return owner
 
@@ -96,7 +96,7 @@ class WrappedModule(Facade):
     def _modes(self) -> tuple[tuple[str, bool], ...]:
         modes = []
         for name in self._switches:
-            part = self._at(name)
+            part = self._at(path_of(name))
             if part.training != self.training and self._are_switches_refused:
                 raise NotImplementedError(
                     f'{self._bridge.name}: "{name}" has no mode of its own, since the model takes '
@@ -174,9 +174,7 @@ class WrappedModule(Facade):
     def _weights(self) -> Weights:
         weights = {}
         for name, path, leaf, is_state in self._places:
-            owner: Any = self
-            for part in path:
-                owner = owner._modules[part]
+            owner = self._at(path)
             table = owner._buffers if is_state else owner._parameters
             # Pruning and parametrizations turn a parameter into a computed attribute.
             weights[name] = table[leaf] if leaf in table else getattr(owner, leaf)

@@ -29,7 +29,6 @@ from ...._runtime.spelling import BRANCH, names_in
 from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, inference, journal, labels, symbolic
-from .labels import WIDENS
 from .modes import OWN_PASSES, is_recording, recording, takes_gradients
 from .run import TorchRun, graph_nodes, refuses_write
 
@@ -54,13 +53,12 @@ class TorchTarget(Target):
 
     def call(self, body: Body, inputs: list[Array]) -> list[Array]:
         # `takes_gradients` and `torch.no_grad`, without their nine frames on this hot path.
-        lessons = body.lessons
-        is_known_idle, is_plain = lessons.get(OWN_PASSES) is False, lessons.get(WIDENS) is False
+        is_known_idle = body.lessons.get(OWN_PASSES) is False
         if not torch.is_grad_enabled() or (not is_known_idle and takes_gradients(body)):
-            return body(*inputs) if is_plain else labels.run(body, inputs)
+            return labels.run(body, inputs)
         _set_grad_enabled(False)
         try:
-            return body(*inputs) if is_plain else labels.run(body, inputs)
+            return labels.run(body, inputs)
         finally:
             _set_grad_enabled(True)
 
@@ -74,7 +72,7 @@ class TorchTarget(Target):
         for n, array in enumerate(inputs):
             array.requires_grad = active[n]
         drawn_from = _generator_states()
-        outputs = body(*inputs) if body.lessons.get(WIDENS) is False else labels.run(body, inputs)
+        outputs = labels.run(body, inputs)
         return outputs, TorchRun(body, inputs, outputs, collect and not frozen.get(), drawn_from)
 
     def vectorize(self, fn: FlatFunction, mapped: Mask, body: Body) -> FlatFunction:
