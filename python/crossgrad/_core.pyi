@@ -6,6 +6,7 @@ from ._protocol import Adapter, Array, Mask, Target
 from ._runtime.footprint import Footprint
 from ._runtime.fusion.fused import Fusion
 from ._runtime.second_runs import Sandbox, Ticket
+from ._runtime.sharding import Sharding
 
 _Device: TypeAlias = int | None
 """A CUDA ordinal, or `None` for the host."""
@@ -13,6 +14,7 @@ _Device: TypeAlias = int | None
 __all__ = [
     "KEY",
     "NEW_RUN",
+    "RELAY",
     "STREAM_QUERY",
     "Bindable",
     "Body",
@@ -337,6 +339,10 @@ class Recipe:
     def derive(self, mode: Literal["vjp", "jvp"], inputs: Mask, outputs: Mask) -> Recipe: ...
     def batched(self, mapped: Mask) -> tuple[Recipe, list[int | None], list[int] | None]: ...
     def result_specs(self, specs: Sequence[Spec], call_results: Sequence[Spec]) -> list[Spec]: ...
+    def label_axes(
+        self, primals: Sequence[Sequence[Any]], results: Sequence[Sequence[Any]]
+    ) -> list[list[list[Any]]]:
+        """A label for each axis of its inputs, and of its results, from those of its call."""
 
 @final
 class Op:
@@ -363,6 +369,10 @@ class Op:
         """Whether the function was wrapped with `copy=True`."""
     @property
     def ordered(self) -> bool: ...
+    @property
+    def sharding(self) -> Sharding | None: ...
+    def report_gather(self, input: int, bytes: int) -> None:
+        """Tells a trace that an input was gathered from several devices, to this size."""
     @property
     def declared(self) -> bool:
         """Whether the function was wrapped with `out=`."""
@@ -462,6 +472,8 @@ class Site:
         """Has a derivative leave the residuals to a derivative of itself."""
     @property
     def id(self) -> int: ...
+    def note_gathered(self, inputs: Sequence[int]) -> None:
+        """Has each run tell a trace that the program has gathered these inputs."""
     def track(self, inputs: Mask) -> None:
         """Tracks further inputs in later runs, for a compiler that learns of them late."""
     def run(self, arrays: Sequence[Array], specs: Sequence[Spec] | None = None) -> list[Array]:
@@ -480,6 +492,9 @@ def set_key_finder(finder: Callable[[bool], bytes | None]) -> None:
 
 NEW_RUN: int
 """The id of a site that marks a new run of a program, where XLA does not number them."""
+
+RELAY: int
+"""The id of a site that does nothing, and so only orders its results after its operands."""
 
 STREAM_QUERY: int
 """The id of a site that takes nothing, and returns its CUDA stream's handle as two `uint32`s."""
@@ -511,6 +526,7 @@ class Function:
         copy: bool | None,
         ordered: bool = False,
         route: str = "auto",
+        sharding: Sharding | None = None,
     ) -> Self: ...
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`prepare`, the source's `bind`, then `Op.result`."""

@@ -11,7 +11,7 @@ from ._core import Listener
 
 
 class Event(NamedTuple):
-    """One pass, crossing, guard copy, wait, or look-up of residuals."""
+    """One pass, crossing, guard copy, gather, wait, or look-up of residuals."""
 
     kind: str
     """What happened.
@@ -21,6 +21,7 @@ class Event(NamedTuple):
     | `"pass"` | The body ran, or a derivative was evaluated. |
     | `"crossing"` | One array reached a framework. |
     | `"guard"` | An argument was copied, because the body does or may write to it. |
+    | `"gather"` | An argument's shards were brought together from several devices. |
     | `"wait"` | The host waited for a GPU. |
     | `"residuals"` | A compiled derivative looked up the residuals of its call. |
     """
@@ -176,7 +177,8 @@ def _chrome(event: Event) -> dict[str, Any]:
 def _passes(events: Iterable[Event]) -> str:
     groups = collections.defaultdict(list)
     for event in events:
-        groups[event.function, event.direction, event.phase].append(event)
+        if event.kind != "gather":
+            groups[event.function, event.direction, event.phase].append(event)
     rows = [
         [
             *key,

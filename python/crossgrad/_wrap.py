@@ -15,6 +15,7 @@ from ._adapters import tracers
 from ._runtime import late, registry
 from ._runtime.captured import Nesting
 from ._runtime.rules import Rule, RuleTarget
+from ._runtime.sharding import Sharding
 
 F = TypeVar("F", bound=Callable[..., Any])
 FrameworkName: TypeAlias = str | types.ModuleType
@@ -31,6 +32,7 @@ def wrap(
     copy: bool | None = None,
     route: Route = "auto",
     ordered: bool = False,
+    sharding: str | None = None,
 ) -> Callable[[F], F]:
     """A decorator that makes a function written in `target` callable from `source`.
 
@@ -54,6 +56,9 @@ def wrap(
             program. `"auto"` fuses only where no program could tell, and so calls torch back.
         ordered: The body has effects that crossgrad cannot see, such as output or a library's
             hidden state. Compiled code then runs its calls in order, and each of them once.
+        sharding: A rule such as `"batch i, i j -> batch j"`, which names the axes of the arguments
+            and results. On sharded arrays the body then runs shard by shard, along the axes that
+            every result has. Without a rule, they are gathered.
 
     Returns:
         The decorator. Its result keeps the function's name, docstring and signature, binds as a
@@ -83,6 +88,8 @@ def wrap(
     for name, rule in ("jvp", jvp), ("vjp", vjp):
         if rule is not None and not callable(rule):
             raise TypeError(f"{name}= must be a function, not {rule!r}.")
+    if sharding is not None:
+        Sharding(sharding)
     options = {
         "source": None if source is None else registry.resolve(source, "source").adapter.name,
         "target": registry.resolve(target, "target").adapter.name,
@@ -92,6 +99,7 @@ def wrap(
         "copy": copy,
         "ordered": ordered,
         "route": route,
+        "sharding": sharding,
     }
     if route == "fused" and (ordered or jvp or vjp):
         raise ValueError(
@@ -141,9 +149,10 @@ class Wrapped(_core.Bindable):
         source = options["source"] and registry.resolve(options["source"], "source")
         # A wrapper that was pickled before an option existed lacks it.
         rest = adapt_out(options["out"]), options["copy"], options.get("ordered", False)
-        route = options.get("route", "auto")
-        name = vars(self)["__name__"]
-        return _core.Function(function, name, source, self._framework, self._target, *rest, route)
+        route, rule = options.get("route", "auto"), options.get("sharding")
+        sharding = None if rule is None else Sharding(rule, function)
+        ends = vars(self)["__name__"], source, self._framework, self._target
+        return _core.Function(function, *ends, *rest, route, sharding)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracers.is_tracing():

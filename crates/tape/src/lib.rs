@@ -9,6 +9,6 @@ mod store;
 mod sweep;
 
 pub use graph::{Tape, ValueId};
-pub use recipe::{Batched, Mask, Mode, Recipe, Step, marked, spread};
+pub use recipe::{Batched, Labels, Mask, Mode, Recipe, Step, marked, spread};
 pub use store::{Key, Origin, Store};
 pub use sweep::{Rules, Sweep};

@@ -6,6 +6,9 @@
 /// One flag per input or output.
 pub type Mask = Vec<bool>;
 
+/// For each array, a label or none for each axis.
+pub type Labels<T> = Vec<Vec<Option<T>>>;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Mode {
     Vjp,
@@ -113,6 +116,25 @@ impl Recipe {
         self.steps.iter().filter_map(|step| match step {
             Step::Derive { mode, inputs, outputs } => Some((*mode, inputs, outputs)),
             Step::Map(_) => None,
+        })
+    }
+
+    /// A label for each axis of the operation's inputs and results, from those of its call. An
+    /// axis along which seeds are stacked gets `None`.
+    pub fn label_axes<T: Clone>(&self, primals: Labels<T>, results: Labels<T>) -> [Labels<T>; 2] {
+        self.steps.iter().fold([primals, results], |[mut given, mut results], step| {
+            match step {
+                Step::Derive { mode, inputs, outputs } => {
+                    let of_inputs: Vec<_> = marked(&given, inputs).cloned().collect();
+                    let seeds;
+                    (seeds, results) = mode.orient(of_inputs, marked(results, outputs).collect());
+                    given.extend(seeds);
+                }
+                Step::Map(mapped) => {
+                    marked(&mut given, mapped).chain(&mut results).for_each(|l| l.insert(0, None));
+                }
+            }
+            [given, results]
         })
     }
 

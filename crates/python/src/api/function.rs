@@ -21,7 +21,7 @@ use crate::py::objects::Object;
 #[pymethods]
 impl Function {
     #[new]
-    #[pyo3(signature = (function, name, source, framework, target, out, copy, ordered=false, route="auto"))]
+    #[pyo3(signature = (function, name, source, framework, target, out, copy, ordered=false, route="auto", sharding=None))]
     #[expect(clippy::too_many_arguments, reason = "they are the options of `wrap`")]
     fn new(
         py: Python<'_>,
@@ -34,13 +34,26 @@ impl Function {
         copy: Option<bool>,
         ordered: bool,
         route: &str,
+        sharding: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let (target, policy, lessons) =
             (Target::new(target)?, copy_policy(copy), Lessons::default());
         let is_plain =
             !ordered && out.is_none() && target.object.is(&framework.get().target.object);
         let route = Route::named(route, is_plain && target.is_compiled(function.bind(py))?)?;
-        Ok(Self { function, name, source, framework, target, out, policy, ordered, route, lessons })
+        Ok(Self {
+            function,
+            name,
+            source,
+            framework,
+            target,
+            out,
+            sharding,
+            policy,
+            ordered,
+            route,
+            lessons,
+        })
     }
 
     fn fusion<'py>(

@@ -60,6 +60,15 @@ impl Op {
     }
 
     #[getter]
+    fn sharding(&self) -> Option<&Py<PyAny>> {
+        self.call.get().function().sharding.as_ref()
+    }
+
+    fn report_gather(&self, py: Python<'_>, input: usize, bytes: usize) {
+        self.call.get().report_gather(py, input, bytes);
+    }
+
+    #[getter]
     fn ordered(&self) -> bool {
         self.call.get().function().ordered
     }

@@ -1,6 +1,6 @@
 //! `Recipe`.
 
-use crossgrad_tape::{Mask, Mode, Recipe};
+use crossgrad_tape::{Labels, Mask, Mode, Recipe};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -8,6 +8,7 @@ use crate::array::spec::{PySpec, unwrap_specs, wrap_specs};
 use crate::op::pass::pass_name;
 use crate::op::specs::result_specs;
 use crate::py::errors::expect_count;
+use crate::py::objects::Object;
 
 #[pyclass(name = "Recipe", module = "crossgrad._core", frozen, eq, hash)]
 #[derive(PartialEq, Hash)]
@@ -79,6 +80,15 @@ impl PyRecipe {
         expect_count("specs", specs.len(), self.0.arity())?;
         result_specs(&self.0.steps, &unwrap_specs(specs), &unwrap_specs(call_results))
             .map(wrap_specs)
+    }
+
+    fn label_axes<'py>(
+        &self,
+        primals: Labels<Object<'py>>,
+        results: Labels<Object<'py>>,
+    ) -> PyResult<[Labels<Object<'py>>; 2]> {
+        expect_count("primals", primals.len(), self.0.primals())?;
+        Ok(self.0.label_axes(primals, results))
     }
 
     fn __repr__(&self) -> String {

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
 
 use crossgrad_adapter::{Dtype, Subnormals, lock, xla};
 use crossgrad_tape::Mask;
@@ -52,6 +52,7 @@ impl Site {
             witnesses,
             is_followed: AtomicBool::new(false),
             follows_call,
+            gathered: OnceLock::new(),
             lesson: Mutex::default(),
             subnormals: Subnormals::of_this_thread(),
             unsettled: Mutex::default(),
@@ -61,6 +62,10 @@ impl Site {
 
     fn expect_later_pass(&self) {
         self.is_followed.store(true, Relaxed);
+    }
+
+    fn note_gathered(&self, inputs: Vec<usize>) {
+        self.gathered.get_or_init(|| inputs);
     }
 
     fn track(&self, mut inputs: Mask) {

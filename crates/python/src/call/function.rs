@@ -25,6 +25,7 @@ pub struct Function {
     pub framework: Py<Framework>,
     pub target: Target,
     pub out: Option<Py<PyAny>>,
+    pub sharding: Option<Py<PyAny>>,
     pub policy: CopyPolicy,
     pub ordered: bool,
     pub route: Route,

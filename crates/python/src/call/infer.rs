@@ -169,6 +169,10 @@ impl Call {
     /// The error for a result that is not what was declared or inferred.
     pub fn unexpected(&self, label: &str, found: &Spec, expected: &Spec) -> PyErr {
         let origin = match self.function().out {
+            _ if self.function().sharding.is_some() => {
+                "as sharding= or out= implies. The body sees one shard, so its shapes must follow \
+                 the rule, and out= must be a function of the arguments"
+            }
             Some(_) => "as out= declares. Correct out= or the body",
             None => {
                 "as inferred when it was compiled. Compiled code needs shapes that do not depend \

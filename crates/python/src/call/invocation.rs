@@ -115,6 +115,15 @@ impl Call {
         spans::routed_span(py, [self.name(), source, target], pass, Some(route))
     }
 
+    /// Says that an input's shards were brought together, so that the body could see `bytes` of it.
+    pub fn report_gather(&self, py: Python<'_>, input: usize, bytes: usize) {
+        let copied = match self.function().sharding {
+            Some(_) => "it is gathered along an axis that sharding= does not split",
+            None => "it is gathered on one device, for want of a rule in sharding=",
+        };
+        tracing::debug!(target: "crossgrad", leaf = self.input_label(py, input), bytes, copied, "gather");
+    }
+
     /// For the tracing and checking that come before the route is known.
     pub fn tracing_span(&self, py: Python<'_>) -> Span {
         spans::span(py, self.name(), &self.source.get().name, &self.framework().name, "trace")

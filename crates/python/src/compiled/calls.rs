@@ -39,6 +39,9 @@ impl Site {
     ) -> PyResult<(Outcome, Vec<Words>)> {
         let (op, call) = (self.op(), self.call());
         let _span = call.span(py, if self.replays { "recompute" } else { "call" });
+        for &i in self.gathered.get().into_iter().flatten() {
+            call.report_gather(py, i, inputs[i].tensor.spec().nbytes());
+        }
         let mut recipe = lock(&self.recipe).clone();
         if !self.keyed {
             recipe.active.fill(false);

@@ -31,6 +31,9 @@ pub const STREAM_QUERY: i64 = -1;
 pub const NEW_RUN: i64 = -2;
 static COUNTED_RUN: AtomicI64 = AtomicI64::new(-1);
 
+/// The site that does nothing. A program turns a token into data by it, or data into a token.
+pub const RELAY: i64 = -3;
+
 fn words_of(handle: u64) -> [u32; 2] {
     [handle as u32, (handle >> 32) as u32]
 }
@@ -52,6 +55,9 @@ fn run(frame: &Frame) -> Result<(), String> {
     }
     if frame.site == NEW_RUN {
         COUNTED_RUN.fetch_sub(1, Relaxed);
+        return Ok(());
+    }
+    if frame.site == RELAY {
         return Ok(());
     }
     let permit = gate::enter().ok_or("crossgrad: the interpreter is exiting")?;

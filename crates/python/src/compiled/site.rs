@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use crossgrad_adapter::{Dtype, Subnormals, lock};
 use crossgrad_tape::Recipe;
@@ -54,6 +54,8 @@ pub struct Site {
     pub disabled_64_bit: Option<String>,
     /// As the tracing thread treated them, and so an eager call.
     pub subnormals: Subnormals,
+    /// The inputs that the program gathers from several devices.
+    pub gathered: OnceLock<Vec<usize>>,
     pub recipe: Mutex<Recipe>,
     pub lesson: Mutex<SiteLesson>,
     /// The latest loan whose node outlived its run.
