@@ -16,6 +16,7 @@ __all__ = [
     "NEW_RUN",
     "RELAY",
     "STREAM_QUERY",
+    "VERDICT",
     "Bindable",
     "Body",
     "Buffer",
@@ -451,6 +452,8 @@ class Site:
     results, and then its own inputs, to its results. With `follows_call` it runs once for each key,
     and frees the residuals if it is the only derivative.
 
+    A site that `reports` never fails in a program, but returns a status last, for `VERDICT`.
+
     The keys of a `searchable` site are seen by the key finder. Sites with the same 32-bit `name`
     get the same ids in every process.
     """
@@ -466,6 +469,7 @@ class Site:
         witnesses: int = 0,
         follows_call: bool = False,
         searchable: bool = False,
+        reports: bool = False,
         name: int | None = None,
     ) -> Self: ...
     def expect_later_pass(self) -> None:
@@ -495,6 +499,9 @@ NEW_RUN: int
 
 RELAY: int
 """The id of a site that does nothing, and so only orders its results after its operands."""
+
+VERDICT: int
+"""The id of a site that fails if its first operand, a sum of statuses, is not zero."""
 
 STREAM_QUERY: int
 """The id of a site that takes nothing, and returns its CUDA stream's handle as two `uint32`s."""

@@ -1,4 +1,4 @@
-"""`shard_map` over several devices, in one process and in two. test_distributed.py runs this."""
+"""`shard_map` and sharded arrays on several devices, in one process and in two."""
 
 import functools
 import multiprocessing
@@ -7,7 +7,7 @@ import socket
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
+import sharded_cases
 import torch
 from jax import P
 from jax._src.lib import _jax
@@ -55,16 +55,20 @@ def check_shards():
             for result, expected in zip(results, (value, dx, dw), strict=True):
                 for shard in result.addressable_shards:
                     assert_close(shard.data, np.asarray(expected)[shard.index])
-    for outside in (body, jax.jit(body)):
-        with pytest.raises(Exception, match="sharded over several devices.*shard_map"):
-            outside(x, w)
     return loss, x, w, dw
+
+
+def check_cases(is_alone):
+    for case, *arguments in sharded_cases.cases(is_alone):
+        print(case.__name__, *arguments)
+        case(*arguments)
 
 
 def alone():
     jax.config.update("jax_num_cpu_devices", DEVICES)
     loss, x, w, dw = check_shards()
     assert_close(np.asarray(jax.grad(loss, 1)(x, w)), dw)
+    check_cases(True)
 
 
 def together(rank, address):
@@ -77,6 +81,7 @@ def together(rank, address):
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
     check_shards()
+    check_cases(False)
     jax.distributed.shutdown()
 
 

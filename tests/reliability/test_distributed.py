@@ -16,15 +16,31 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "no_grpc_proxy": "127.0.0.1", "JAX_PLATF
 
 
 def run_jobs(name, *args):
-    run_script((HERE / name).read_text(), *args, timeout=280, env=LOOPBACK)
+    run_script((HERE / name).read_text(), *args, timeout=280, env=LOOPBACK, folder=HERE)
 
 
 def test_ddp_and_data_loader_workers(tmp_path):
     run_jobs("torch_jobs.py", tmp_path / "store")
 
 
-def test_shard_map_in_one_process_and_in_two():
+def test_several_jax_devices_in_one_process_and_in_two():
     run_jobs("jax_jobs.py")
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("batch i", "one arrow"),
+        ("batch ... -> batch", "may begin with"),
+        ("(a b) -> a", "has the term"),
+        ("batch i -> ", "can split nothing"),
+        ("i i -> i", "can split nothing"),
+        (("batch",), "must be a rule"),
+    ],
+)
+def test_a_malformed_rule_is_refused_at_once(rule, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        cg.wrap("jax", "torch", sharding=rule)
 
 
 def scaled(x, scale=3):
@@ -55,7 +71,7 @@ class Scaler:
 WRAPPERS = {
     "decorated": lambda: decorated,
     "with options": lambda: cg.wrap(
-        target="numpy", vjp=scaled_rule, out=cg.Spec((3,), "float32"), copy=True
+        target="numpy", vjp=scaled_rule, out=cg.Spec((3,), "float32"), copy=True, sharding="i -> i"
     )(scaled),
     "partial": lambda: cg.wrap("torch", "jax")(functools.partial(scaled, scale=3)),
     "object": lambda: cg.wrap("torch", "jax")(Scaler()),

@@ -7,7 +7,7 @@ use std::panic::catch_unwind;
 use std::sync::{Arc, OnceLock};
 
 use crate::cuda::Stream;
-use crate::{Device, Dtype, Layout, Spec, Tensor};
+use crate::{Device, Dtype, Error, Layout, Spec, Tensor, cuda};
 
 /// One execution of a custom call. Its tensors are XLA's, and die when the handler returns.
 pub struct Frame {
@@ -18,6 +18,27 @@ pub struct Frame {
     pub stream: Option<Stream>,
     pub arguments: Vec<Tensor>,
     pub results: Vec<Tensor>,
+}
+
+impl Frame {
+    /// Fills a result with 32-bit words, for which no GPU is waited for.
+    ///
+    /// # Safety
+    /// `result` must be one of the results of this frame, which must still be executing.
+    pub unsafe fn write_words(&self, words: &[u32], result: &Tensor) -> crate::Result<()> {
+        if result.spec().nbytes() != size_of_val(words) {
+            return Err(Error::Descriptor("its buffer has the wrong size".into()));
+        }
+        // SAFETY: the buffer is dense, of this size, and ours alone until the handler returns or
+        // its stream moves on.
+        unsafe {
+            match self.stream {
+                Some(stream) => return cuda::write_words(words, result, stream),
+                None => (result.address() as *mut u32).copy_from(words.as_ptr(), words.len()),
+            }
+        }
+        Ok(())
+    }
 }
 
 type Outcome<T> = Result<T, String>;

@@ -56,6 +56,7 @@ mod _core {
         crate::compiled::handler::install();
         module.add("KEY", PySpec(crate::op::keys::key_spec()))?;
         module.add("RELAY", crate::compiled::handler::RELAY)?;
+        module.add("VERDICT", crate::compiled::verdict::VERDICT)?;
         module.add("NEW_RUN", crate::compiled::handler::NEW_RUN)?;
         module.add("STREAM_QUERY", crate::compiled::handler::STREAM_QUERY)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))

@@ -22,7 +22,7 @@ impl Site {
     #[new]
     #[pyo3(signature = (
         op, *, keyed=false, records=false, replays=false, chained=false, witnesses=0,
-        follows_call=false, searchable=false, name=None
+        follows_call=false, searchable=false, reports=false, name=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -34,6 +34,7 @@ impl Site {
         witnesses: usize,
         follows_call: bool,
         searchable: bool,
+        reports: bool,
         name: Option<u32>,
     ) -> PyResult<Bound<'_, Self>> {
         let py = op.py();
@@ -49,6 +50,7 @@ impl Site {
             records,
             replays,
             chained,
+            reports,
             witnesses,
             is_followed: AtomicBool::new(false),
             follows_call,

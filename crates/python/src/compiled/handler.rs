@@ -3,18 +3,19 @@
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossgrad_adapter::cuda::{Owner, Stream};
+use crossgrad_adapter::cuda::Owner;
 use crossgrad_adapter::xla::Frame;
-use crossgrad_adapter::{CopyReason, Device, Error, Tensor, cuda, transfer, xla};
-use pyo3::exceptions::PyValueError;
+use crossgrad_adapter::{CopyReason, Device, Error, Tensor, transfer, xla};
 use pyo3::prelude::*;
 
 use crate::array::narrowing::check_fit;
 use crate::array::outbound::{Outbound, join_since, report_crossing};
 use crate::compiled::derivatives::Saved;
 use crate::compiled::site::Site;
+use crate::compiled::verdict;
+use crate::compiled::verdict::VERDICT;
 use crate::framework::streams::Reader;
-use crate::op::keys::{Words, key_tensor, read_key};
+use crate::op::keys::{Words, read_key};
 use crate::op::residuals::IN_FLIGHT;
 use crate::py::errors::{expect_count, raise};
 use crate::py::gate;
@@ -38,20 +39,11 @@ fn words_of(handle: u64) -> [u32; 2] {
     [handle as u32, (handle >> 32) as u32]
 }
 
-fn name_stream(stream: Stream, results: &[Tensor]) -> Result<(), String> {
-    let words = words_of(stream.raw as u64);
-    match results {
-        [buffer] if buffer.spec().nbytes() == size_of_val(&words) => {
-            // SAFETY: the result buffer is ours alone until its stream moves on.
-            unsafe { cuda::write_words(&words, buffer, stream) }.map_err(|e| e.to_string())
-        }
-        _ => Err("crossgrad: the stream's buffer has the wrong type".into()),
-    }
-}
-
 fn run(frame: &Frame) -> Result<(), String> {
-    if let (STREAM_QUERY, Some(stream)) = (frame.site, frame.stream) {
-        return name_stream(stream, &frame.results);
+    if let (STREAM_QUERY, Some(stream), [buffer]) = (frame.site, frame.stream, &frame.results[..]) {
+        // SAFETY: it is the result of the executing frame.
+        let written = unsafe { frame.write_words(&words_of(stream.raw as u64), buffer) };
+        return written.map_err(|error| format!("crossgrad: a stream's handle {error}"));
     }
     if frame.site == NEW_RUN {
         COUNTED_RUN.fetch_sub(1, Relaxed);
@@ -60,15 +52,16 @@ fn run(frame: &Frame) -> Result<(), String> {
     if frame.site == RELAY {
         return Ok(());
     }
+    if frame.site == VERDICT {
+        return verdict::pass(frame);
+    }
     let permit = gate::enter().ok_or("crossgrad: the interpreter is exiting")?;
     permit.attach(|py| {
         IN_FLIGHT.fetch_add(1, Relaxed);
-        let outcome = execute(py, frame).map_err(|error| {
-            // Before Python 3.12, only `into_value` attaches the traceback.
-            let text = helper!(py, "_runtime.errors", "leave_handler").and_then(|describe| {
-                describe.call1((error.clone_ref(py).into_value(py),))?.extract()
-            });
-            text.unwrap_or_else(|_| error.to_string())
+        let outcome = Site::find(py, frame.site).map_err(|e| describe(py, e)).and_then(|site| {
+            let execute =
+                |frame: &Frame| execute(py, site.get(), frame).map_err(|e| describe(py, e));
+            if site.get().reports { verdict::report(frame, execute) } else { execute(frame) }
         });
         IN_FLIGHT.fetch_sub(1, Relaxed);
         gate::drain(py);
@@ -76,12 +69,18 @@ fn run(frame: &Frame) -> Result<(), String> {
     })
 }
 
-fn execute(py: Python<'_>, frame: &Frame) -> PyResult<()> {
-    let site = Site::find(py, frame.site)?;
-    let _restore = site.get().subnormals.apply();
-    match site.get().call().source.get().source.callback(py)? {
-        Some(scope) => with(&scope, || execute_site(py, site.get(), frame)),
-        None => execute_site(py, site.get(), frame),
+fn describe(py: Python<'_>, error: PyErr) -> String {
+    // Before Python 3.12, only `into_value` attaches the traceback.
+    let text = helper!(py, "_runtime.errors", "leave_handler")
+        .and_then(|describe| describe.call1((error.clone_ref(py).into_value(py),))?.extract());
+    text.unwrap_or_else(|_| error.to_string())
+}
+
+fn execute(py: Python<'_>, site: &Site, frame: &Frame) -> PyResult<()> {
+    let _restore = site.subnormals.apply();
+    match site.call().source.get().source.callback(py)? {
+        Some(scope) => with(&scope, || execute_site(py, site, frame)),
+        None => execute_site(py, site, frame),
     }
 }
 
@@ -106,7 +105,9 @@ fn execute_site(py: Python<'_>, site: &Site, frame: &Frame) -> PyResult<()> {
             expect_count("results", frame.results.len(), outcome.outputs.len() + keys.len())?;
             let buffers = &frame.results[outcome.outputs.len()..];
             for (&key, buffer) in keys.iter().zip(buffers) {
-                write_key(frame, key, buffer)?;
+                // SAFETY: it is a result of the executing frame.
+                let written = unsafe { frame.write_words(&key, buffer) };
+                written.map_err(|error| raise(&error, &|| "A key".into()))?;
             }
             if site.keyed {
                 site.op().ledger.note_written(run, buffers[0].address(), keys[0]);
@@ -135,21 +136,6 @@ fn zeros_for(frame: &Frame) -> PyResult<Vec<Outbound>> {
         Ok(Outbound::ready_on(zeros, frame.stream))
     };
     frame.results.iter().map(zeros).collect()
-}
-
-fn write_key(frame: &Frame, key: Words, buffer: &Tensor) -> PyResult<()> {
-    let words = key_tensor(key)?;
-    if buffer.spec() != words.spec() {
-        return Err(PyValueError::new_err("crossgrad: the key's buffer has the wrong type."));
-    }
-    // SAFETY: the result buffer is ours alone until the handler returns, or its stream moves on.
-    let written = unsafe {
-        match frame.stream {
-            Some(stream) => cuda::write_words(&key, buffer, stream),
-            None => transfer::copy_into(&words, buffer, None).map(|_| ()),
-        }
-    };
-    written.map_err(|error| raise(&error, &|| "A key".into()))
 }
 
 fn find_key(py: Python<'_>, site: &Site, frame: &Frame, run: i64) -> PyResult<Words> {

@@ -6,3 +6,4 @@ pub mod derivatives;
 pub mod handler;
 pub mod lending;
 pub mod site;
+pub mod verdict;

@@ -45,6 +45,8 @@ pub struct Site {
     pub replays: bool,
     /// Whether its last operand is there only to make it wait for an earlier call.
     pub chained: bool,
+    /// Whether it returns a status last in place of failing, as one device of several must.
+    pub reports: bool,
     pub witnesses: usize,
     /// Whether it is a derivative that is itself differentiated, so that a later pass follows.
     pub is_followed: AtomicBool,

@@ -155,8 +155,5 @@ def _single_device(array: Any) -> Array:
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise TypeError(f"its dtype {array.dtype} is JAX's own. Pass jax.random.key_data(key).")
     if not array.is_fully_replicated:
-        raise TypeError(
-            "it is sharded over several devices. Call the function inside jax.shard_map, or "
-            "gather the array with jax.device_put."
-        )
+        raise TypeError("it is sharded over several devices. Gather it with jax.device_put.")
     return array.addressable_data(0)

@@ -244,6 +244,11 @@ def prunes_programs(prune: Any) -> bool:
     return (len(program.in_avals), tuple(donated), set(kept)) == (1, (True,), {0})
 
 
+def lists_partitioned_calls(primitives: Any) -> bool:
+    importlib.import_module("jax.experimental.custom_partitioning")
+    return "custom_partitioning" in {primitive.name for primitive in primitives}
+
+
 def drops_dead_code(drop: Any) -> bool:
     closed = jax.make_jaxpr(lambda x, y: (jax.lax.sin(y), jax.lax.cos(x))[1])(1.0, 1.0)
     pruned, _ = drop(closed.jaxpr, [True], instantiate=True)

@@ -67,6 +67,9 @@ forget_pruned_jits = essential(
 )
 
 prune_program = probe("jax._src.interpreters.pxla", "_dce_jaxpr", expect.prunes_programs)
+needs_devices = essential(
+    "jax._src.dispatch", "prim_requires_devices_during_lowering", expect.lists_partitioned_calls
+)
 has_started = probe("jax._src.xla_bridge", "backends_are_initialized", lambda f: type(f()) is bool)
 make_cpu_client = probe("jaxlib.xla_client", "make_cpu_client", expect.makes_clients)
 

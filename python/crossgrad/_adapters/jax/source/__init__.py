@@ -21,6 +21,7 @@ from .. import private
 from ..arrays import adjoint, is_inexact
 from . import checkpoints, dispatch, fused, keys, linear, loops, nans, staging, threads, weak
 from .primitives import PLAIN, Role, call_p, derivative_p
+from .sharded import eager
 from .tangents import concrete, is_moving, seeds_of, zero_for
 
 
@@ -50,7 +51,7 @@ class JaxSource(Source):
 
 def _bind_call(op: Op, arrays: list[Array]) -> Sequence[Array]:
     if private.is_untraced is not None and private.is_untraced():
-        return nans.checked(op, op.run(arrays)[0])
+        return nans.checked(op, eager.evaluate(op, lambda given: op.run(given)[0], arrays))
     if op.may_fuse and frames.is_tracing() and (inlined := op.fuse(arrays)) is not None:
         return inlined
     results: Sequence[Array] = call_p.bind(*staging.aligned(op, arrays), op=op, role=PLAIN)
@@ -59,7 +60,11 @@ def _bind_call(op: Op, arrays: list[Array]) -> Sequence[Array]:
 
 @call_p.def_impl
 def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
-    arrays = concrete(arrays)
+    run = functools.partial(_run, op, role)
+    return eager.evaluate(op, run, concrete(arrays), role.replays, extras=role.extras)
+
+
+def _run(op: Op, role: Role, arrays: Sequence[Array]) -> Sequence[Array]:
     if op.staged:
         # A traced program may pass the key through other operations, as a compiled one does.
         return nans.checked(op, Site(op, **role._asdict(), searchable=True).run(arrays))
@@ -73,7 +78,8 @@ def _call(*arrays: Array, op: Op, role: Role) -> Sequence[Array]:
 
 @derivative_p.def_impl
 def _derivative(*arrays: Array, op: Op, witnesses: int, followed: bool) -> Sequence[Array]:
-    return nans.checked(op, staging.derivative_site(op, witnesses, followed).run(concrete(arrays)))
+    site = staging.derivative_site(op, witnesses, followed)
+    return nans.checked(op, eager.evaluate(op, site.run, concrete(arrays), 1, witnesses))
 
 
 def _push(
@@ -95,6 +101,7 @@ def _bind(saved: Sequence[Array], op: Op, operands: list[Array]) -> Sequence[Arr
     if (
         op.kept == op.primals
         and _is_eager(operands[op.kept :])
+        and eager.elsewhere(operands) is None
         and (node := _kept_by(saved[0], op))
     ):
         return nans.checked(op, op.apply(node, operands))
@@ -211,18 +218,20 @@ def _derivative_transpose(
     return [None] * len(saved) + derive(op, "vjp", inputs, seeds_of(cotangents), wanted, bind)
 
 
-def _arranged(array: Array, dim: int | None, axis: int | None, size: int) -> Array:
+def _arranged(array: Array, dim: int | None, axis: int | None, batch: Any) -> Array:
     """`array`, whose batch axis is `dim`, with it at `axis`."""
     if axis is None:
         return array if dim is None else jax.lax.index_in_dim(array, 0, dim, keepdims=False)
     if dim is None:
-        array, dim = jnp.broadcast_to(array, (size, *array.shape)), 0
+        own, rows = jax.typeof(array).sharding, batch.explicit_mesh_axis
+        sharding = jax.P(rows, *own.spec) if rows else None
+        array, dim = jax.lax.broadcast(array, (batch.size,), out_sharding=sharding), 0
     return jnp.moveaxis(array, dim, axis)
 
 
-def _batched(op: Op, arrays: Sequence[Array], dims: Sequence[int | None], size: int) -> Any:
+def _batched(op: Op, arrays: Sequence[Array], dims: Sequence[int | None], batch: Any) -> Any:
     op, axes, result_axes = op.batched([dim is not None for dim in dims])
-    moved = [_arranged(*placed, size) for placed in zip(arrays, dims, axes, strict=True)]
+    moved = [_arranged(*placed, batch) for placed in zip(arrays, dims, axes, strict=True)]
     return op, moved, result_axes
 
 
@@ -232,7 +241,7 @@ def _call_batch(axis: Any, arrays: Any, dims: Any, *, op: Op, role: Role) -> Any
     if all(dim is None for dim in dims[start:]):
         results = call_p.bind(*tickets, *arrays[start:], op=op, role=role)
         return results, [None] * len(results)
-    op, moved, _ = _batched(op, arrays[start:], dims[start:], axis.size)
+    op, moved, _ = _batched(op, arrays[start:], dims[start:], axis)
     results = call_p.bind(*tickets, *moved, op=op, role=role)
     return results, [0] * (len(results) - role.extras) + [None] * role.extras
 
@@ -247,11 +256,11 @@ def _derivative_batch(axis: Any, arrays: Any, dims: Any, *, op: Op, **layout: An
         results = derivative_p.bind(*arrays, op=op, **layout)
         return results, [None] * len(results)
     start, arrays = 1 + layout["witnesses"], concrete(arrays)
-    op, moved, result_axes = _batched(op, arrays[start:], dims[start:], axis.size)
+    op, moved, result_axes = _batched(op, arrays[start:], dims[start:], axis)
     call_axis = 0 if any(dim is not None for dim in dims[start : start + op.primals]) else None
     key = _key_rows(arrays[0], dims[0])
     outputs = [
-        _arranged(output, dim, call_axis, axis.size)
+        _arranged(output, dim, call_axis, axis)
         for output, dim in zip(arrays[1:start], dims[1:start], strict=True)
     ]
     results = derivative_p.bind(key, *outputs, *moved, op=op, **layout)

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from ...._core import Op
 from ...._runtime import ordering
 from .. import private
-from .primitives import Role, calls_in
+from .primitives import TOKEN, Role, calls_in
 
 
 def _ordered_effect() -> Any:
@@ -34,7 +34,6 @@ def _ordered_effect() -> Any:
 
 
 ORDER = _ordered_effect()
-(_TOKEN,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
 
 
 def of_call(op: Op, role: Role, has_results: bool) -> Any:
@@ -82,7 +81,7 @@ def lower_in_order(
         _warn_of_races(ctx.module_context.host_callbacks, _Lowered(op, has_token))
     if not has_token:
         return list(lower(ctx, *operands))
-    with_token = ctx.replace(avals_in=[_TOKEN, *ctx.avals_in], avals_out=[_TOKEN, *ctx.avals_out])
+    with_token = ctx.replace(avals_in=[TOKEN, *ctx.avals_in], avals_out=[TOKEN, *ctx.avals_out])
     token, *results = lower(with_token, ctx.tokens_in.get(ORDER), *_fenced(ctx, operands))
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({ORDER: token})))
     return _fenced(ctx, results)

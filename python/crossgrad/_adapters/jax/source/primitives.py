@@ -19,6 +19,11 @@ call_p = Primitive("crossgrad_call")
 derivative_p = Primitive("crossgrad_derivative")
 call_p.multiple_results = derivative_p.multiple_results = True
 
+HANDLER = "crossgrad"
+SITE_ATTRIBUTE = "crossgrad.site"
+"""Marks an operation of a lowered program that holds a call of the handler."""
+(TOKEN,) = jax.make_jaxpr(jax.lax.create_token)().out_avals
+
 
 class Role(NamedTuple):
     """What a call takes and returns, besides the body's own arrays."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,9 +21,9 @@ from ...._protocol.fusion import AnySpec
 from .. import private
 from ..arrays import spec_of
 from . import effects, leases, open_sizes, threads
-from .primitives import Role, call_p, derivative_p
-
-_HANDLER = "crossgrad"
+from .primitives import HANDLER, SITE_ATTRIBUTE, Role, call_p, derivative_p
+from .sharded import compiled
+from .sharded.partition import Layout
 
 
 def from_numpy(op: Op | Body, index: int, array: Array) -> Array:
@@ -84,7 +84,7 @@ def _is_extended(dtype: Any) -> bool:
 
 
 def _call_avals(*avals: Any, op: Op, role: Role) -> tuple[list[Any], Any]:
-    avals = avals[role.replays :]
+    operands, avals = avals, avals[role.replays :]
     is_open = any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
     # The body may use JAX itself, which must not be traced into the caller's program.
     with threads.untraced():
@@ -94,38 +94,38 @@ def _call_avals(*avals: Any, op: Op, role: Role) -> tuple[list[Any], Any]:
         else:
             specs = op.infer([spec_of(aval) for aval in avals], default_device())
     results = avals_of([*specs, *[KEY] * role.extras], avals)
+    results[: len(specs)] = _with_explicit_axes(results[: len(specs)], op, operands, role.replays)
     return results, effects.of_call(op, role, bool(specs))
 
 
 def _derivative_avals(*avals: Any, op: Op, witnesses: int, followed: bool) -> list[Any]:
     specs = [spec_of(aval) for aval in avals[1:]]
-    return avals_of(op.result_specs(specs[witnesses:], specs[:witnesses]), avals)
+    results = avals_of(op.result_specs(specs[witnesses:], specs[:witnesses]), avals)
+    return _with_explicit_axes(results, op, avals, 1, witnesses)
+
+
+def _with_explicit_axes(
+    results: list[Any], op: Op, operands: Sequence[Any], keys: int, witnesses: int = 0
+) -> list[Any]:
+    """Along explicit axes of a mesh, a sharding is part of an array's type."""
+    mesh = next((x.sharding.mesh for x in operands if x.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return results
+    homes = Layout(op, operands, keys, witnesses).homes(operands, results, mesh)
+    return [result.update(sharding=home) for result, home in zip(results, homes, strict=True)]
 
 
 @functools.cache
 def _register_handler(platform: str) -> None:
     name = "cpu" if platform == "cpu" else "CUDA"
-    jax.ffi.register_ffi_target(_HANDLER, _core.xla_handler(platform), name)  # type: ignore[arg-type]
-
-
-def _require_one_device(op: Op, axes: Any) -> None:
-    """XLA would gather the shards for a custom call, and run it on all of them."""
-    if isinstance(axes, mlir.SPMDAxisContext):
-        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
-    else:
-        sizes = [getattr(axes, "num_devices", 1)]
-    if any(size > 1 for size in sizes):
-        raise ValueError(
-            f"{op.name}: this program is sharded over several devices, and the call would gather "
-            "its arguments. Call the function inside jax.shard_map, over all of the mesh's axes."
-        )
+    jax.ffi.register_ffi_target(HANDLER, _core.xla_handler(platform), name)  # type: ignore[arg-type]
 
 
 def _is_fresh_key(key: Any) -> bool:
     """Whether a call in this very function or loop body made the key, and nothing has read it."""
     attributes = getattr(key.owner, "attributes", {})
-    is_ours = "call_target_name" in attributes and attributes["call_target_name"].value == _HANDLER
-    return is_ours and not list(key.uses)
+    is_ours = "call_target_name" in attributes and attributes["call_target_name"].value == HANDLER
+    return (is_ours or SITE_ATTRIBUTE in attributes) and not list(key.uses)
 
 
 def derivative_site(op: Op, witnesses: int, followed: bool, **options: Any) -> Site:
@@ -150,18 +150,26 @@ def _lower(platform: str, ctx: Any, *operands: Any, op: Op, **layout: Any) -> An
             f"{op.name}: a program that calls back into Python cannot be exported. Wrap the "
             'function with route="fused".'
         )
-    _require_one_device(op, ctx.module_context.axis_context)
     _register_handler(platform)
     name, role = _lasting_name(ctx, op), layout.get("role")
+    mesh = compiled.mesh_of(ctx.module_context.axis_context)
+    is_spread = mesh is not None
+    options = {"name": name, "reports": is_spread}
     if role is None:
-        site = derivative_site(op, **layout, follows_call=_is_fresh_key(operands[0]), name=name)
+        site = derivative_site(op, **layout, follows_call=_is_fresh_key(operands[0]), **options)
     else:
-        site = Site(op, **role._asdict(), searchable=True, name=name)
-    is_first_run = role is not None and not role.replays
-    # The side effect keeps XLA from merging two calls, whose random draws would differ.
-    lower = functools.partial(
-        jax.ffi.ffi_lowering(_HANDLER, has_side_effect=is_first_run), site=np.int64(site.id)
-    )
+        # The finder reads one device's keys.
+        searchable = not is_spread or op.sharding is None
+        site = Site(op, **role._asdict(), chained=is_spread, searchable=searchable, **options)
+    lower: Callable[..., Any]
+    if is_spread:
+        keys, extras = (1, 0) if role is None else (role.replays, role.extras)
+        arrangement = Layout(op, ctx.avals_in, keys, layout.get("witnesses", 0))
+        lower = compiled.Lowering(site, arrangement, mesh, ctx.avals_out, extras)
+    else:
+        # The side effect keeps XLA from merging two calls, whose random draws would differ.
+        rule = jax.ffi.ffi_lowering(HANDLER, has_side_effect=role is not None and not role.replays)
+        lower = functools.partial(rule, site=np.int64(site.id))
     # XLA holds a program's host callbacks until its last pending run ends, and so the site.
     private.add_host_callback(ctx.module_context, site.run)
     if role is None or role.replays:
@@ -193,6 +201,8 @@ def register() -> None:
             # A rule that JAX caches sees only placeholders for its operands.
             rule = functools.partial(_lower, platform)
             mlir.register_lowering(primitive, rule, platform, cacheable=False)
+        if private.needs_devices is not None:
+            private.needs_devices.add(primitive)
     # JAX's cache of abstract results would otherwise keep each call's arguments alive.
     if private.weak_cache_keys is not None:
         private.weak_cache_keys.add(Op)
