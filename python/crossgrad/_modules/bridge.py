@@ -119,7 +119,8 @@ class Bridge(_protocol.Bridge):
 
     def initial_weights(self) -> Weights:
         # The source's optimizer and the model's may each write in place.
-        return self._copied(self.form.read(), self.source)
+        models = registry.resolve(self.source, "source").adapter.models
+        return models._as_initial(self._copied(self.form.read(), self.source))
 
     def write_back(self, weights: Weights) -> object:
         self.check(weights, self.specs, "the weights")

@@ -53,6 +53,10 @@ class Models:
         """Whether the framework trains this model as it is, so that `wrap_module` returns it."""
         return False
 
+    def _as_initial(self, weights: Weights) -> Weights:
+        """Copies of a foreign model's weights, as the framework's own models would start with."""
+        return weights
+
     def present(self, bridge: Bridge) -> object:
         """What `wrap_module` returns to a caller in this framework.
 

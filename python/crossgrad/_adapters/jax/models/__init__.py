@@ -5,11 +5,23 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 
+import jax
+
 from ...._keras import is_layer
-from ...._protocol import Functional, Models
+from ...._protocol import Functional, Models, Weights
 
 
 class JaxModels(Models):
+    def _as_initial(self, weights: Weights) -> Weights:
+        """An import is committed to its device, and could not meet a sharded batch."""
+        if jax.device_count() == 1:
+            return weights
+        home = jax.local_devices()[0]
+        return {
+            name: jax.device_put(jax.device_get(x)) if x.device == home else x
+            for name, x in weights.items()
+        }
+
     def functional(self, model: object) -> Functional | None:
         if (nnx := sys.modules.get("flax.nnx")) and isinstance(model, nnx.Module):
             from .nnx_form import NnxForm

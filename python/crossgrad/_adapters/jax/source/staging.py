@@ -154,7 +154,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, op: Op, **layout: Any) -> An
     name, role = _lasting_name(ctx, op), layout.get("role")
     mesh = compiled.mesh_of(ctx.module_context.axis_context)
     is_spread = mesh is not None
-    options = {"name": name, "reports": is_spread}
+    options: dict[str, Any] = {"name": name, "reports": is_spread}
     if role is None:
         site = derivative_site(op, **layout, follows_call=_is_fresh_key(operands[0]), **options)
     else:

@@ -74,7 +74,7 @@ class Lowering:
         attributes[SITE_ATTRIBUTE] = ir.IntegerAttr.get(wide, self.site.id)
         if "has_side_effect" in attributes:
             attributes["has_side_effect"] = ir.BoolAttr.get(True)
-        return results
+        return list(results)
 
     def _gathered(self, *arrays: Array) -> list[Array]:
         # It is not yet known which of them XLA will have sharded.

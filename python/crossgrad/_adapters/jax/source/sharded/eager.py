@@ -22,7 +22,7 @@ Run: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 
 @functools.cache
 def _has_several_devices() -> bool:
-    return jax.device_count() > 1 or jax.device_count("cpu") > 1
+    return bool(jax.device_count() > 1 or jax.device_count("cpu") > 1)
 
 
 def elsewhere(arrays: Sequence[Any]) -> Any:
