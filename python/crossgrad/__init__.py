@@ -11,6 +11,7 @@ __all__ = [
     "Autodiff",
     "Bridge",
     "Calculus",
+    "Capturer",
     "ConstantWeightWarning",
     "Functional",
     "FusionError",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
         Target,
     )
     from ._protocol.fusion import FusionError
+    from ._protocol.replay import Capturer
     from ._runtime.captured import ConstantWeightWarning
     from ._runtime.registry import register_adapter
     from ._tools.check_adapter import check_adapter
@@ -73,6 +75,7 @@ else:
         "_engine": ("Tape", "grad", "jvp", "value_and_grad", "vjp"),
         "_fusion": ("register_lowering", "set_fusion_check"),
         "_protocol.fusion": ("FusionError",),
+        "_protocol.replay": ("Capturer",),
         "_gradcheck": ("GradcheckError", "gradcheck"),
         "_modules": ("wrap_module",),
         "_protocol": (

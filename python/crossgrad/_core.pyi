@@ -17,9 +17,11 @@ __all__ = [
     "RELAY",
     "STREAM_QUERY",
     "VERDICT",
+    "Arena",
     "Bindable",
     "Body",
     "Buffer",
+    "Capture",
     "DrJit",
     "Framework",
     "Function",
@@ -439,6 +441,36 @@ class Op:
     def result(self, arrays: Sequence[Array]) -> Any:
         """The call's result tree around `arrays`, once `run` or `infer` has found it."""
 
+@final
+class Arena:
+    """The stream on which one signature of a body is captured, and memory for its graphs."""
+
+    @property
+    def device(self) -> int: ...
+    @property
+    def stream(self) -> int: ...
+    @property
+    def device_bytes(self) -> int: ...
+    @property
+    def is_sound(self) -> bool:
+        """Whether a capture is under way, and nothing has made it fail."""
+    def take(self, nbytes: int) -> int:
+        """The address of memory that lives as long as the arena."""
+    def restart_capture(self) -> None:
+        """Discards the capture under way, which may have failed, and begins an empty one."""
+
+@final
+class Capture:
+    """The graphs of one signature."""
+
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def residual_bytes(self) -> int: ...
+    @property
+    def last_use(self) -> int:
+        """Larger for one that was launched later."""
+
 KEY: Spec
 """The spec of the key by which compiled code refers to a call's residuals."""
 
@@ -633,6 +665,7 @@ def stats() -> dict[str, int]:
     | `buffers` | Arrays whose memory a framework has from crossgrad. |
     | `nodes` | Differentiated calls whose derivatives can still be taken. |
     | `residuals`, `residual_bytes` | What compiled calls keep for a backward pass. |
+    | `graphs`, `graph_bytes` | The CUDA graphs of `route="replay"`, and their memory. |
     | `cuda_allocated` | The bytes of crossgrad's own GPU copies. |
     | `cuda_deferred` | Releases that wait for GPU work. |
     | `cuda_joins`, `cuda_waits` | Running totals of stream joins and of host waits. |

@@ -52,9 +52,9 @@ class Event(NamedTuple):
     hit: bool | None = None
     """Whether the residuals were found. After a miss, the body runs again."""
     route: str = ""
-    """How the body runs: `"callback"` or `"fused"`."""
+    """How the body runs: `"callback"`, `"fused"` or `"replay"`."""
     why: str | None = None
-    """Why `route="auto"` did not fuse."""
+    """Why `route="auto"` did not fuse, or `route="replay"` called back."""
 
     def __str__(self) -> str:
         heading = " ".join(filter(None, [self.function, self.direction, self.phase]))

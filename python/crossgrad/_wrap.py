@@ -19,7 +19,7 @@ from ._runtime.sharding import Sharding
 
 F = TypeVar("F", bound=Callable[..., Any])
 FrameworkName: TypeAlias = str | types.ModuleType
-Route: TypeAlias = Literal["auto", "callback", "fused"]
+Route: TypeAlias = Literal["auto", "callback", "fused", "replay"]
 
 
 def wrap(
@@ -53,7 +53,9 @@ def wrap(
             where a copy would be needed.
         route: How the body runs. With `"callback"` it runs in its own framework on every call.
             With `"fused"` it is traced once for each signature, and becomes part of the caller's
-            program. `"auto"` fuses only where no program could tell, and so calls torch back.
+            program. With `"replay"` its GPU work is captured once for each signature, and then
+            launched as CUDA graphs. `"auto"` fuses only where no program could tell, and so calls
+            torch back.
         ordered: The body has effects that crossgrad cannot see, such as output or a library's
             hidden state. Compiled code then runs its calls in order, and each of them once.
         sharding: A rule such as `"batch i, i j -> batch j"`, which names the axes of the arguments
@@ -105,6 +107,11 @@ def wrap(
         raise ValueError(
             'route="fused" runs no Python in a step, so it takes neither rules nor ordered=True. '
             "Use the target's own custom derivatives, or another route."
+        )
+    if route == "replay" and ordered:
+        raise ValueError(
+            'route="replay" runs no Python in a step, so it does not take ordered=True. Use '
+            "another route."
         )
 
     def decorate(function: F) -> F:

@@ -111,3 +111,46 @@ def test_xla_command_buffers_run_the_body_at_each_step():
         assert cg.set_residual_budget(0) == max(4 << 30, torch.cuda.mem_get_info()[1] // 2)
     """
     run_script(script, env={"XLA_FLAGS": f"{flags} --xla_gpu_graph_min_graph_size=1"})
+
+
+def fused_step():
+    import jax.numpy as jnp
+
+    def body(x, w):
+        return jnp.cumsum(jnp.tanh((x[:, :, None] * w).sum(1)), 1) * jnp.arange(1.0, 4.0)
+
+    def native(x, w):
+        return torch.tanh((x[:, :, None] * w).sum(1)).cumsum(1) * torch.arange(1, 4, device="cuda")
+
+    return cg.wrap("torch", "jax", route="fused")(body), native, cg.wrap("torch", "jax")(body)
+
+
+def test_a_fused_jax_body_is_captured_with_its_caller():
+    fused, native, _ = fused_step()
+    x, w, seed = (TORCH.array(ramp(*shape, step=0.03)) for shape in [(4, 2), (2, 3), (4, 3)])
+
+    def step(f=fused):
+        out, pullback = TORCH.vjp(f, x, w)
+        return out.detach(), *pullback(seed)
+
+    graph, results = capture(step)
+    for _ in range(3):
+        x.mul_(-0.8)
+        graph.replay()
+        assert_close(results, step(native))
+
+
+@pytest.mark.parametrize("route", ["fused", "callback"])
+def test_a_jax_body_works_under_reduce_overhead(route):
+    fused, native, called_back = fused_step()
+    f = fused if route == "fused" else called_back
+    compiled = torch.compile(lambda x, w: f(x.sin(), w).cos(), mode="reduce-overhead")
+    for n in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        x, w = TORCH.array(ramp(4, 2, start=n / 9)), TORCH.array(ramp(2, 3, start=-0.4))
+        expected = TORCH.derivative("reverse", lambda x, w: native(x.sin(), w).cos(), x, w)
+        assert_close(TORCH.derivative("reverse", compiled, x, w), expected)
+    if route == "fused":
+        with torch.profiler.profile() as profile:
+            TORCH.derivative("reverse", compiled, x, w)
+        assert sum("GraphLaunch" in event.name for event in profile.events()) == 2

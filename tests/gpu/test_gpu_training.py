@@ -225,7 +225,8 @@ def test_the_process_exits_cleanly_with_work_pending():
     assert "jax_enable_x64" in run_script(script, Path(__file__).parent)
 
 
-def test_compute_sanitizer_finds_nothing():
+@pytest.mark.parametrize("script", ["short_run.py", "short_replay.py"])
+def test_compute_sanitizer_finds_nothing(script):
     sanitizer = shutil.which("compute-sanitizer")
     if sanitizer is None:
         pytest.skip("compute-sanitizer is not on the path")
@@ -237,7 +238,10 @@ def test_compute_sanitizer_finds_nothing():
         # Each tensor is then an allocation of its own, whose bounds and lifetime are checked.
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     }
-    command = [sanitizer, *options, sys.executable, folder / "short_run.py"]
+    if "replay" in script:
+        # torch captures no graph without its pools.
+        del environment["PYTORCH_NO_CUDA_MEMORY_CACHING"]
+    command = [sanitizer, *options, sys.executable, folder / script]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     report = [line for line in done.stdout.splitlines() if "[0x" not in line]
     assert done.returncode == 0, "\n".join([*report[:150], done.stderr[-3000:]])

@@ -155,8 +155,8 @@ def order(rule):
         log.append(n)
         return x
 
-    step = jax.jit(lambda x: [note(x, n) for n in range(4)].pop(0))
-    step(place(X, mesh, P("a"))).block_until_ready()
+    step = jax.jit(lambda x: [note(x, n) for n in range(4)][:1])
+    jax.block_until_ready(step(place(X, mesh, P("a"))))
     jax.effects_barrier()
     assert log == sorted([0, 1, 2, 3] * (2 if rule else 1)), log
 

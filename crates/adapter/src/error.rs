@@ -25,6 +25,8 @@ pub enum Error {
     OutOfDeviceMemory(usize),
     /// What a transfer would have to do, which the capture of a CUDA graph rules out.
     Capture(&'static str),
+    /// A captured graph reads or writes host memory.
+    HostInGraph,
     /// The CUDA driver is missing, or reported an error.
     Cuda(String),
 }
@@ -60,8 +62,9 @@ impl fmt::Display for Error {
             Self::Capture(need) => write!(
                 f,
                 "{need}, which cannot happen while a CUDA graph is being captured. Make this call \
-                 outside the capture"
+                 outside the capture, or wrap a JAX body with route=\"fused\""
             ),
+            Self::HostInGraph => write!(f, "it copies between the host and the GPU"),
             Self::Cuda(fault) => write!(f, "met a CUDA error: {fault}"),
         }
     }

@@ -20,6 +20,7 @@ pub enum CopyReason {
     Written,
     FirstCall,
     Editable,
+    Replayed,
 }
 
 impl fmt::Display for CopyReason {
@@ -39,6 +40,7 @@ impl fmt::Display for CopyReason {
             Self::Retained => "the body keeps its memory and could write to it later",
             Self::Borrowed => "compiled code reuses its memory after the call",
             Self::Editable => "it could be edited in place while the tape needs it",
+            Self::Replayed => "a replayed graph has memory of its own",
             Self::Written => "the body writes to it",
             Self::FirstCall => "a first call shows whether the body writes to it",
         })

@@ -15,7 +15,7 @@ from .flat import Array, FlatFunction, Mask
 
 
 class FusionError(RuntimeError):
-    """A body cannot take `route="fused"`. The message names the cause, the line and a remedy.
+    """A body cannot be fused or replayed. The message names the cause, the line and a remedy.
 
     Examples:
         >>> import crossgrad as cg, jax.numpy as jnp

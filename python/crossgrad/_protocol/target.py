@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._core import Body, Spec
 from .flat import Array, Derivatives, FlatFunction, Mask
-from .fusion import Tracer
+from .fusion import FusionError, Tracer
 from .linearization import Linearization
+from .replay import Capturer
 
 SymbolicShape: TypeAlias = tuple[int | str | None, ...]
 
@@ -145,6 +146,10 @@ class Target:
         Asked only of a framework that hides its streams.
         """
         return False
+
+    def capturer(self) -> type[Capturer]:
+        """Its part in `route="replay"`. A `FusionError` says why it has none."""
+        raise FusionError("only torch, CuPy and Warp bodies can be captured")
 
     def settings(self) -> object:
         """The thread's settings that a later pass must see too, as a comparable value."""

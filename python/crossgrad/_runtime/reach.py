@@ -192,6 +192,15 @@ class Reach:
             roots += [ENVIRONMENT] * bool(self.users_names & {"environ", "getenv"})
         return Snapshot(roots, FULL, namespaces)
 
+    def as_read(self, arrays: Sequence[Any]) -> Snapshot:
+        """`in_use`, with the memory of `arrays` and the environment among its slots."""
+        roots = [
+            *self._roots.values(),
+            *[ENVIRONMENT] * bool(self.users_names & {"environ", "getenv"}),
+        ]
+        memory = [*contents.of_arrays(arrays), *contents.glimpses(arrays)]
+        return Snapshot(roots, FULL, [*self._held(self._namespaces()), *memory], self.unused())
+
     def in_use(self) -> Snapshot:
         """Another snapshot, without what only the unnamed attributes lead to."""
         roots, namespaces = list(self._roots.values()), self._held(self._namespaces())

@@ -20,6 +20,22 @@ const KEPT_FRACTION: usize = 64;
 /// Each device's pool, or `None` where its driver has no pools.
 static POOLS: Mutex<Vec<(i32, Option<usize>)>> = Mutex::new(Vec::new());
 
+type Allocator = Arc<dyn Fn(&Spec) -> Option<Result<Tensor>> + Send + Sync>;
+
+/// The streams that have an allocator of their own while they capture.
+static REDIRECTED: Mutex<Vec<(Stream, Allocator)>> = Mutex::new(Vec::new());
+
+pub(super) fn redirect(
+    stream: Stream,
+    allocator: impl Fn(&Spec) -> Option<Result<Tensor>> + Send + Sync + 'static,
+) {
+    lock(&REDIRECTED).push((stream, Arc::new(allocator)));
+}
+
+pub(super) fn stop_redirecting(stream: Stream) {
+    lock(&REDIRECTED).retain(|(owner, _)| *owner != stream);
+}
+
 /// Must run in the device's context.
 fn pool(device: i32) -> Option<sys::CUmemoryPool> {
     let mut pools = lock(&POOLS);
@@ -104,13 +120,28 @@ impl Drop for Block {
 ///
 /// Memory allocated during a graph capture lives at least as long as the graph.
 pub(crate) fn allocate(spec: &Spec, stream: Stream) -> Result<Tensor> {
+    if !is_capturing(stream) {
+        return allocate_block(spec, stream, true);
+    }
+    let own = lock(&REDIRECTED).iter().find(|(owner, _)| *owner == stream).cloned();
+    own.and_then(|(_, allocator)| allocator(spec)).unwrap_or_else(|| {
+        let tensor = allocate_unpooled(spec, stream)?;
+        keep_with_graph(tensor.clone(), stream).map(|()| tensor)
+    })
+}
+
+/// Memory that any stream may use at once, and whose release waits for the whole device.
+pub(super) fn allocate_unpooled(spec: &Spec, stream: Stream) -> Result<Tensor> {
+    allocate_block(spec, stream, false)
+}
+
+fn allocate_block(spec: &Spec, stream: Stream, may_pool: bool) -> Result<Tensor> {
     let device = Device::Cuda(stream.device);
     let slack = Padding::room(spec, device);
     // Some importers refuse a null pointer, even for an empty array.
     let bytes = (spec.nbytes() + slack).max(1);
-    let captured = is_capturing(stream);
     within(stream.device, || {
-        let pool = pool(stream.device).filter(|_| !captured);
+        let pool = pool(stream.device).filter(|_| may_pool);
         // SAFETY: the pool is never destroyed, and whoever names a stream keeps it alive.
         let address = unsafe {
             match pool {
@@ -132,11 +163,7 @@ pub(crate) fn allocate(spec: &Spec, stream: Stream) -> Result<Tensor> {
         });
         let layout = Layout::new(spec.clone(), None, address as usize, device)?;
         // SAFETY: the block holds the dense layout and the slack bytes.
-        let tensor = unsafe { Tensor::new(layout, false, block).padded_by(slack) };
-        if captured {
-            keep_with_graph(tensor.clone(), stream)?;
-        }
-        Ok(tensor)
+        Ok(unsafe { Tensor::new(layout, false, block).padded_by(slack) })
     })
 }
 

@@ -1,22 +1,27 @@
 //! Orders, copies and releases CUDA memory. The driver is loaded when GPU data first needs it.
 
+mod arena;
 mod copy;
 mod driver;
 mod gather;
+mod graph;
 mod joins;
 mod lifetime;
 mod memory;
 mod overflow;
 pub mod policy;
 mod process;
+pub mod replay;
 mod stream;
 mod timeline;
 mod waits;
 
+pub use self::arena::Arena;
 pub use self::copy::Fit;
 pub(crate) use self::copy::copy_into;
 pub(crate) use self::driver::widest_load;
 pub use self::driver::{current_device, device_of};
+pub use self::graph::{Graph, is_capture_sound, restart_capture};
 pub use self::joins::{counters, now, order, order_since};
 pub use self::lifetime::{Keeper, hand_back, keep_alive, read_anywhere, read_on, sweep};
 pub(crate) use self::memory::{allocate, zeros};

@@ -10,6 +10,7 @@ mod node;
 mod op;
 mod process;
 mod recipe;
+mod replay;
 mod site;
 mod snapshot;
 mod spec;
@@ -35,7 +36,12 @@ mod _core {
     use crate::{
         array::buffer::Buffer,
         array::spec::{PyProfile, PySpec},
-        call::{body::Body, function::Function, node::Node},
+        call::{
+            body::Body,
+            capture::{Capture, PyArena},
+            function::Function,
+            node::Node,
+        },
         compiled::site::Site,
         drjit::tensors::DrJit,
         engine::graph::{Graph, Tracked},

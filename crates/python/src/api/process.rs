@@ -18,6 +18,7 @@ use crate::py::{gate, releaser};
 /// | `buffers` | Arrays whose memory a framework has from crossgrad. |
 /// | `nodes` | Differentiated calls whose derivatives can still be taken. |
 /// | `residuals`, `residual_bytes` | What compiled calls keep for a backward pass. |
+/// | `graphs`, `graph_bytes` | The CUDA graphs of `route="replay"`, and their memory. |
 /// | `cuda_allocated` | The bytes of crossgrad's own GPU copies. |
 /// | `cuda_deferred` | Releases that wait for GPU work. |
 /// | `cuda_joins`, `cuda_waits` | Running totals of stream joins and of host waits. |
@@ -42,6 +43,9 @@ pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     stats.set_item("nodes", node::alive())?;
     stats.set_item("residuals", residuals)?;
     stats.set_item("residual_bytes", bytes)?;
+    let (graphs, bytes) = cuda::replay::held();
+    stats.set_item("graphs", graphs)?;
+    stats.set_item("graph_bytes", bytes)?;
     for (name, count) in cuda::counters() {
         stats.set_item(format!("cuda_{name}"), count)?;
     }

@@ -10,12 +10,14 @@ use pyo3::prelude::*;
 use crate::array::batches::row_specs;
 use crate::array::outbound::Outbound;
 use crate::call::body::Body;
+use crate::call::capture::Capture;
 use crate::call::hidden;
 use crate::call::hidden::Left;
 use crate::call::invocation::Call;
 use crate::call::kept::Keeping;
 use crate::call::lessons::Signature;
 use crate::call::node::{Counted, Exposed, Node, Port};
+use crate::call::route::Route;
 use crate::call::scope::Scope;
 use crate::call::writes::Spares;
 use crate::framework::adoption::{Caller, on_callers_stream};
@@ -34,11 +36,35 @@ pub struct Outcome {
     /// Where the outputs belong, if the target could not have them there.
     pub home: Option<Device>,
     pub node: Option<Py<Node>>,
+    /// The graphs that ran in the body's place.
+    pub capture: Option<Py<Capture>>,
 }
 
 impl Call {
     /// Runs the body once. Its outputs are exported for `reader`.
     pub fn execute(
+        this: &Bound<'_, Self>,
+        recipe: &Recipe,
+        inputs: Vec<Outbound>,
+        loan: Loan<'_>,
+        collect: bool,
+        reader: Reader<'_>,
+    ) -> PyResult<Outcome> {
+        let mut devices = inputs.iter().map(|input| input.tensor.device());
+        let home = devices.find(|&device| device != Device::Host);
+        if let Some(outputs) = of_no_rows(this, recipe, &inputs, home)? {
+            return Ok(Outcome { outputs, home, node: None, capture: None });
+        }
+        if this.get().function().route == Route::Replay
+            && let Some(outcome) = Self::replay(this, recipe, &inputs, collect)?
+        {
+            return Ok(outcome);
+        }
+        Self::call_back(this, recipe, inputs, loan, collect, reader)
+    }
+
+    /// [`Self::execute`] on the callback route.
+    pub fn call_back(
         this: &Bound<'_, Self>,
         recipe: &Recipe,
         inputs: Vec<Outbound>,
@@ -64,9 +90,6 @@ impl Call {
         expect_count("arguments", inputs.len(), call.arguments.arrays)?;
         let mut devices = inputs.iter().map(|input| input.tensor.device());
         let home = devices.find(|&device| device != Device::Host);
-        if let Some(outputs) = of_no_rows(this, recipe, &inputs, home)? {
-            return Ok(Outcome { outputs, home, node: None });
-        }
 
         let signature = inputs.iter().fold(Signature::new(call.arguments.flavor), |s, x| {
             s.with_input(x.tensor.spec(), x.tensor.is_dense())
@@ -162,6 +185,7 @@ impl Call {
                 receipt: loan.cloned(),
                 stash,
                 exposed,
+                replayed: None,
                 differentiable,
                 aliases_inputs: AtomicBool::new(false),
                 _counted: Counted::new(),
@@ -169,7 +193,7 @@ impl Call {
             Py::new(py, node)
         };
         let node = linearization.map(record).transpose()?;
-        Ok(Outcome { outputs, home, node })
+        Ok(Outcome { outputs, home, node, capture: None })
     }
 
     /// The body's outputs, and the target's `Linearization` if anything is tracked.

@@ -2,6 +2,7 @@
 
 pub mod batching;
 pub mod body;
+pub mod capture;
 pub mod convert;
 pub mod execute;
 pub mod function;
@@ -13,6 +14,7 @@ pub mod kept;
 pub mod lessons;
 pub mod lull;
 pub mod node;
+pub mod replay;
 pub mod route;
 pub mod scope;
 pub mod second_runs;

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::call::body::Body;
+use crate::call::capture::Replayed;
 use crate::call::invocation::Call;
 use crate::framework::linearization::{Derivatives, Linearization};
 use crate::framework::loan::Receipt;
@@ -71,6 +72,8 @@ pub struct Node {
     pub stash: Option<Py<PyAny>>,
     /// Present if a derivative could write to the run's arrays or to its own seeds.
     pub exposed: Option<Exposed>,
+    /// Present if graphs ran in the body's place, and so compute its derivatives too.
+    pub replayed: Option<Replayed>,
     #[pyo3(get)]
     pub differentiable: Mask,
     /// Whether the caller got one of its own arguments back.
@@ -129,6 +132,7 @@ impl Node {
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.linearization.0)?;
         self.exposed.iter().flat_map(|x| &x.arrays).try_for_each(|array| visit.call(array))?;
+        visit.call(self.replayed.as_ref().map(|replayed| &replayed.capture))?;
         visit.call(&self.body)
     }
 }

@@ -12,9 +12,10 @@ pub enum Route {
     },
     Callback,
     Fused,
+    Replay,
 }
 
-/// What came of trying to fuse a call.
+/// What came of trying to fuse or replay a call.
 pub enum Outcome {
     Fused,
     Refused(String),
@@ -26,6 +27,7 @@ impl Route {
             "auto" => Ok(Self::Auto { is_compiled }),
             "callback" => Ok(Self::Callback),
             "fused" => Ok(Self::Fused),
+            "replay" => Ok(Self::Replay),
             _ => Err(PyValueError::new_err(format!("crossgrad: there is no route {name:?}."))),
         }
     }
@@ -40,6 +42,7 @@ impl Route {
             (Self::Fused, _) | (_, Some(Outcome::Fused)) => return ("fused", None),
             (Self::Callback, _) => return ("callback", None),
             (_, Some(Outcome::Refused(cause))) => cause,
+            (Self::Replay, None) => return ("replay", None),
             (Self::Auto { is_compiled: true }, None) => {
                 "the caller neither compiles through XLA nor is exporting"
             }

@@ -2,20 +2,23 @@
 
 use std::sync::Arc;
 
-use crossgrad_adapter::lock;
+use crossgrad_adapter::{Error, Tensor, lock};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::array::outbound::Outbound;
+use crate::call::capture::{Capture, Captured};
 use crate::call::execute::Outcome;
 use crate::call::invocation::Call;
 use crate::call::node::Node;
 use crate::call::second_runs::Footprint;
+use crate::compiled::launches::{Launch, Role};
 use crate::compiled::site::Site;
 use crate::framework::loan::Loan;
 use crate::framework::streams::Reader;
 use crate::op::keys::{NO_KEY, Words, new_key};
 use crate::op::ledger::Record;
+use crate::op::residuals::Kept;
 use crate::op::samples::Samples;
 use crate::py::errors::expect_count;
 use crate::py::objects::with;
@@ -54,10 +57,14 @@ impl Site {
             Some(key) => self.replay(py, key, execute)?,
             None => self.run_first(py, recipe.active.contains(&true), execute)?,
         };
+        if let Some(capture) = outcome.capture.as_ref().map(Py::get) {
+            let role = Role::Call { keyed: self.keyed, keeps: outcome.node.is_some() };
+            self.offer_launch(py, capture, &capture.forward, role, reader)?;
+        }
         let key = match outcome.node.take() {
             Some(node) => {
                 let bytes = self.bytes_of(py, node.get())?;
-                op.ledger.keep(node, bytes)
+                op.ledger.keep(Kept::Node(node), bytes)
             }
             None => NO_KEY,
         };
@@ -67,6 +74,28 @@ impl Site {
         }
         let keys = [self.keyed.then_some(key), self.records.then_some(ticket)];
         Ok((outcome, keys.into_iter().flatten().collect()))
+    }
+
+    /// Lets later runs in XLA's handler launch this graph at once, if they need no more than that.
+    pub fn offer_launch(
+        &self,
+        py: Python<'_>,
+        capture: &Capture,
+        captured: &Captured,
+        role: Role,
+        reader: Reader<'_>,
+    ) -> PyResult<()> {
+        let is_plain = !(self.records || self.replays || self.chained || self.reports);
+        let (Reader::Stream(Some(stream)), true) = (reader, is_plain) else { return Ok(()) };
+        let home = capture.lanes(py, self.call().framework(), stream)?.home;
+        let overflow = |(i, output): (usize, &Tensor)| {
+            let setting = self.disabled_64_bit.clone().unwrap_or_default();
+            let lossy = Error::Narrowing { dtype: output.dtype(), setting };
+            format!("{} {lossy}", self.result_label(py, i))
+        };
+        let overflows = captured.pass.outputs.iter().enumerate().map(overflow).collect();
+        Launch::offer(self.id, (capture, captured), &self.op().ledger, home, role, overflows);
+        Ok(())
     }
 
     fn run_first(

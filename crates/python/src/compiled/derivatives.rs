@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use crate::array::outbound::{Outbound, agree};
 use crate::call::invocation::Call;
 use crate::call::node::Node;
+use crate::compiled::launches::Role;
 use crate::compiled::site::Site;
 use crate::framework::loan::{Loan, Receipt};
 use crate::framework::streams::Reader;
@@ -44,7 +45,21 @@ impl Site {
         }
         let (op, call) = (self.op(), self.call());
         let evaluate = |node: Py<Node>| {
-            derivative::evaluate(node.bind(py), &op.recipe, seeds, loan, reader).map(Some)
+            let replayed = node.get().replayed.as_ref();
+            let graphs =
+                replayed.map(|run| (run.capture.get(), derivative::kind_of(&op.recipe, &seeds)));
+            let results = derivative::evaluate(node.bind(py), &op.recipe, seeds, loan, reader)?;
+            if let Some((capture, kind)) = graphs
+                && let Some(captured) = capture.derivative(&kind)
+            {
+                let is_followed = self.is_followed.load(Relaxed);
+                let role = Role::Derivative {
+                    is_followed,
+                    may_be_last: self.follows_call && !is_followed,
+                };
+                self.offer_launch(py, capture, &captured, role, reader)?;
+            }
+            Ok(Some(results))
         };
         let node = op
             .ledger

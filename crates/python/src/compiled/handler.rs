@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use crate::array::narrowing::check_fit;
 use crate::array::outbound::{Outbound, join_since, report_crossing};
 use crate::compiled::derivatives::Saved;
+use crate::compiled::launches::Launch;
 use crate::compiled::site::Site;
 use crate::compiled::verdict;
 use crate::compiled::verdict::VERDICT;
@@ -56,6 +57,10 @@ fn run(frame: &Frame) -> Result<(), String> {
         return verdict::pass(frame);
     }
     let permit = gate::enter().ok_or("crossgrad: the interpreter is exiting")?;
+    // TF gives its runs no id, and may track further inputs later.
+    if frame.run != 0 && Launch::serve(frame)? {
+        return Ok(());
+    }
     permit.attach(|py| {
         IN_FLIGHT.fetch_add(1, Relaxed);
         let outcome = Site::find(py, frame.site).map_err(|e| describe(py, e)).and_then(|site| {
@@ -97,7 +102,7 @@ fn execute_site(py: Python<'_>, site: &Site, frame: &Frame) -> PyResult<()> {
             .collect()
     };
     let run = if frame.run == 0 { COUNTED_RUN.load(Relaxed) } else { frame.run };
-    site.begin(py, Some(run), |loan| {
+    let outcome = site.begin(py, Some(run), |loan| {
         if site.is_call() {
             let (ticket, inputs) = site.split_call(&frame.arguments)?;
             let ticket = ticket.first().map(|ticket| read(py, frame, ticket)).transpose()?;
@@ -126,7 +131,9 @@ fn execute_site(py: Python<'_>, site: &Site, frame: &Frame) -> PyResult<()> {
         };
         expect_count("results", frame.results.len(), results.len())?;
         write_results(py, site, frame, results)
-    })
+    });
+    // A graph's results may be what does not fit the program.
+    outcome.inspect_err(|_| Launch::withdraw(site.id))
 }
 
 fn zeros_for(frame: &Frame) -> PyResult<Vec<Outbound>> {

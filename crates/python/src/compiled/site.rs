@@ -13,6 +13,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::call::invocation::Call;
 use crate::call::lessons::SiteLesson;
+use crate::compiled::launches::Launch;
 use crate::framework::loan::Receipt;
 use crate::op::keys::random;
 use crate::op::operation::Op;
@@ -118,6 +119,7 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
+        Launch::withdraw(self.id);
         let reference = lock(&SITES).remove(&self.id);
         drop(reference);
     }

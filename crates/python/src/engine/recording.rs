@@ -76,7 +76,7 @@ fn run<'py>(
     let active: Mask = tracked.iter().map(Option::is_some).collect();
     let recipe = Recipe::call(active.len()).tracking(&active);
     let reader = Reader::Framework(target.get());
-    let Outcome { mut outputs, home, node } =
+    let Outcome { mut outputs, home, node, .. } =
         Call::execute(&this, &recipe, inputs, None, false, reader)?;
 
     mark_overlaps(outputs.iter_mut(), editable.into_iter());

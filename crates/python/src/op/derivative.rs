@@ -11,11 +11,13 @@ use pyo3::{PyTraverseError, PyVisit};
 use crate::array::batches::row_specs;
 use crate::array::outbound::Outbound;
 use crate::call::batching;
+use crate::call::capture::Kind;
 use crate::call::node::{Node, Port};
 use crate::framework::linearization::{Calculus, Derivatives};
 use crate::framework::loan::Loan;
 use crate::framework::streams::Reader;
 use crate::op::pass::{Destination, Pass};
+use crate::op::replay;
 use crate::op::specs::result_specs;
 use crate::py::errors::expect_count;
 use crate::py::objects::Object;
@@ -135,6 +137,11 @@ fn calculus(py: Python<'_>, node: &Node) -> PyResult<Calculus> {
     })
 }
 
+/// What tells this derivative's graph from a replayed run's others.
+pub fn kind_of(recipe: &Recipe, seeds: &[Outbound]) -> Kind {
+    Kind::Steps(recipe.steps.clone(), seeds.iter().map(|seed| seed.tensor.spec().clone()).collect())
+}
+
 pub fn evaluate(
     this: &Bound<'_, Node>,
     recipe: &Recipe,
@@ -148,6 +155,15 @@ pub fn evaluate(
     let mode = first.map(|(mode, ..)| mode);
     let pass = Pass { node, mode, loan, destination: Destination::Source(reader) };
     let _span = pass.begin(py);
+    if let Some(replayed) = &node.replayed {
+        let (kind, seeds) = (kind_of(recipe, &seeds), seeds.into_iter().map(Some).collect());
+        let results = replay::derive(py, node, replayed, kind, seeds, |node, seeds, reader| {
+            let results =
+                evaluate(node, recipe, seeds.into_iter().flatten().collect(), None, reader)?;
+            Ok(results.into_iter().map(|(result, _)| Some(result)).collect())
+        })?;
+        return Ok(results.into_iter().flatten().map(|result| (result, None)).collect());
+    }
     let primals = node.inputs.iter().map(|port| &port.spec);
     let whole = Prefix {
         node: this.clone().unbind(),

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crossgrad_adapter::cuda::replay::Run;
 use crossgrad_adapter::lock;
 use crossgrad_tape::{Key, Origin, Store};
 use pyo3::prelude::*;
@@ -14,7 +15,7 @@ use crate::call::second_runs::Ticket;
 use crate::op::keys::Words;
 use crate::op::log::Log;
 use crate::op::residuals;
-use crate::op::residuals::{STORE, fit_budget_to};
+use crate::op::residuals::{Kept, STORE, fit_budget_to};
 use crate::op::samples::Samples;
 
 /// One run of a body.
@@ -54,6 +55,14 @@ impl Ledger {
     /// Makes room for the residuals of a run that is about to start. Where a program does not name
     /// its runs, each call counts as one.
     pub fn begin(&self, py: Python<'_>, run: Option<i64>) -> PyResult<()> {
+        if self.make_room(run) && run.is_some() {
+            residuals::sweep(py, run)?;
+        }
+        Ok(())
+    }
+
+    /// The part of [`Self::begin`] that needs no GIL. Returns whether a sweep is due.
+    pub fn make_room(&self, run: Option<i64>) -> bool {
         static UNNAMED: AtomicI64 = AtomicI64::new(i64::MIN);
         let origin = Origin {
             call: self.id(),
@@ -64,23 +73,36 @@ impl Ledger {
         let (old, has_piled_up) = (store.begin(origin), store.wants_sweep(Some(origin.call)));
         drop(store);
         drop(old);
-        if has_piled_up && run.is_some() {
-            residuals::sweep(py, run)?;
-        }
-        Ok(())
+        has_piled_up
     }
 
-    pub fn keep(&self, node: Py<Node>, bytes: usize) -> Words {
-        fit_budget_to(node.get());
-        let (key, evicted) = lock(&STORE).insert(node, bytes, self.id());
+    pub fn keep(&self, kept: Kept, bytes: usize) -> Words {
+        if let Kept::Node(node) = &kept {
+            fit_budget_to(node.get());
+        }
+        let (key, evicted) = lock(&STORE).insert(kept, bytes, self.id());
         drop(evicted);
         key.to_words()
     }
 
     /// The residuals under `key`. A pass that `is_followed` by another does not use them up.
     pub fn fetch(&self, py: Python<'_>, key: Words, is_followed: bool) -> Option<Py<Node>> {
+        self.look_up(key, is_followed, |kept| kept.clone_ref(py))?.into_node(py)
+    }
+
+    /// [`Self::fetch`] for a replayed run, with no need of the GIL.
+    pub fn fetch_run(&self, key: Words, is_followed: bool) -> Option<Arc<Run>> {
+        self.look_up(key, is_followed, |kept| kept.run().cloned())?
+    }
+
+    fn look_up<T>(
+        &self,
+        key: Words,
+        is_followed: bool,
+        read: impl FnOnce(&Kept) -> T,
+    ) -> Option<T> {
         let look_up = if is_followed { Store::peek } else { Store::fetch };
-        look_up(&mut lock(&STORE), Key::from_words(key), self.id()).map(|node| node.clone_ref(py))
+        look_up(&mut lock(&STORE), Key::from_words(key), self.id()).map(read)
     }
 
     pub fn remove(&self, key: Words) {

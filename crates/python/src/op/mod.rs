@@ -8,6 +8,7 @@ pub mod ledger;
 pub mod log;
 pub mod operation;
 pub mod pass;
+pub mod replay;
 pub mod residuals;
 pub mod samples;
 pub mod specs;

@@ -85,7 +85,7 @@ impl Op {
         let inputs = call.export_inputs(py, &arrays)?;
         let originals = if source.profile.mutable { inputs.clone() } else { Vec::new() };
         let recipe = tracked.as_ref().unwrap_or(&self.recipe);
-        let Outcome { mut outputs, home, node } = Call::execute(
+        let Outcome { mut outputs, home, node, .. } = Call::execute(
             self.call.bind(py),
             recipe,
             inputs,

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use crate::array::aliasing::mark_overlaps;
 use crate::array::outbound::Outbound;
+use crate::call::capture::Kind;
 use crate::call::node::{Node, Port, only};
 use crate::framework::adoption::Caller;
 use crate::framework::crossing::{Delivery, export};
@@ -16,6 +17,7 @@ use crate::framework::loan;
 use crate::framework::loan::Loan;
 use crate::framework::streams::Reader;
 use crate::op::guard::Guard;
+use crate::op::replay;
 use crate::py::errors::{Label, expect_count};
 use crate::py::gate;
 use crate::py::objects::{Object, has_other_references};
@@ -128,6 +130,17 @@ pub fn first_order(
     seeds: Vec<Option<Outbound>>,
     wrt: &[bool],
 ) -> PyResult<Vec<Option<Outbound>>> {
+    if let Some(replayed) = &pass.node.replayed {
+        let seeds = only(seeds, mode.orient(&pass.node.active, &pass.node.differentiable).0);
+        if seeds.iter().all(Option::is_none) {
+            return Ok(pass.ports().1.iter().map(|_| None).collect());
+        }
+        let kind = Kind::First(mode, wrt.to_vec(), seeds.iter().map(Option::is_some).collect());
+        return replay::derive(py, pass.node, replayed, kind, seeds, |node, seeds, reader| {
+            let (node, destination) = (node.get(), Destination::Source(reader));
+            first_order(py, &Pass { node, loan: None, destination, ..*pass }, mode, seeds, wrt)
+        });
+    }
     let spec_of = |i| pass.ports().1.get(i).map(|port: &Port| &port.spec);
     pass.run(py, seeds, |seeds| pass.node.derive(py, mode, seeds, wrt), spec_of)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use crossgrad_adapter::{Device, Tensor, cuda, lock};
 use crossgrad_tape::{Key, Store};
@@ -11,12 +11,47 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::call::node::Node;
+use crate::call::replay::node_of;
 use crate::op::keys::{Words, key_tensor, random};
 use crate::py::objects::present;
+use crossgrad_adapter::cuda::replay::Run;
 
 const DEFAULT_BUDGET: usize = 4 << 30;
 
-pub static STORE: LazyLock<Mutex<Store<Py<Node>>>> =
+pub enum Kept {
+    Node(Py<Node>),
+    /// A run that was made without the GIL, and a weak reference to its `Capture`.
+    Replayed(Arc<Run>, Arc<Py<PyAny>>),
+}
+
+impl Kept {
+    pub fn clone_ref(&self, py: Python<'_>) -> Self {
+        match self {
+            Self::Node(node) => Self::Node(node.clone_ref(py)),
+            Self::Replayed(run, capture) => Self::Replayed(Arc::clone(run), Arc::clone(capture)),
+        }
+    }
+
+    pub fn run(&self) -> Option<&Arc<Run>> {
+        match self {
+            Self::Node(node) => node.get().replayed.as_ref().map(|replayed| &replayed.run),
+            Self::Replayed(run, _) => Some(run),
+        }
+    }
+
+    /// There is none once a replayed run's capture is gone.
+    pub fn into_node(self, py: Python<'_>) -> Option<Py<Node>> {
+        match self {
+            Self::Node(node) => Some(node),
+            Self::Replayed(run, capture) => {
+                let capture = capture.bind(py).call0().ok()?.cast_into().ok()?;
+                node_of(&capture, run, None, None).ok()?
+            }
+        }
+    }
+}
+
+pub static STORE: LazyLock<Mutex<Store<Kept>>> =
     LazyLock::new(|| Mutex::new(Store::new(DEFAULT_BUDGET, random())));
 
 /// Whether the budget was set by the user, or has been fitted to a GPU.
@@ -44,14 +79,15 @@ impl Drop for Owner {
 
 /// A key that keeps `node` for as long as the key's own memory lives.
 pub fn owning_key(node: Py<Node>) -> PyResult<Tensor> {
-    let owner = Owner(lock(&STORE).insert_owned(node));
+    let owner = Owner(lock(&STORE).insert_owned(Kept::Node(node)));
     Ok(key_tensor(owner.0.to_words())?.guarded_by(owner))
 }
 
 /// The node that [`owning_key`] made this key for, while the key's memory lives.
 pub fn owned_by(py: Python<'_>, key: Words) -> Option<Py<Node>> {
     // No ledger has this number, and an entry that its key owns answers to any.
-    lock(&STORE).fetch(Key::from_words(key), u64::MAX).map(|node| node.clone_ref(py))
+    let kept = lock(&STORE).fetch(Key::from_words(key), u64::MAX).map(|kept| kept.clone_ref(py));
+    kept?.into_node(py)
 }
 
 /// A key whose entry does not age for as long as the key's own memory lives.

@@ -28,6 +28,16 @@ pub fn is_outermost() -> bool {
     OPEN.with_borrow(Vec::is_empty)
 }
 
+/// Corrects fields of the thread's innermost span.
+pub fn amend<const N: usize>(fields: [(&'static str, &str); N]) {
+    OPEN.with_borrow_mut(|open| {
+        if let Some(span) = open.last_mut() {
+            span.fields.retain(|(name, _)| fields.iter().all(|(amended, _)| amended != name));
+            span.fields.extend(fields.map(|(name, text)| (name, Field::Text(text.into()))));
+        }
+    });
+}
+
 impl Record {
     fn begin(metadata: &Metadata<'_>) -> Self {
         let inherited = OPEN.with_borrow(|open| open.last().map(|span| span.fields.clone()));

@@ -53,4 +53,10 @@ class CuPyArrays(Arrays):
         return streams.switched(device, None if is_current else stream, capturing)
 
     def stack(self, rows: Sequence[Array]) -> Array:
-        return cupy.stack(rows)
+        # `cupy.stack` may upload a table of addresses, which no graph can capture.
+        stacked = cupy.empty((len(rows), *rows[0].shape), cupy.result_type(*rows))
+        for n, row in enumerate(rows):
+            if row.shape != rows[0].shape:
+                raise ValueError("The rows of a batch must have results of one shape.")
+            stacked[n] = row
+        return stacked

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -28,10 +29,22 @@ def _foreign_stream(raw: int) -> Any:
     return cupy.cuda.ExternalStream(raw)
 
 
-def _allocate_for_graph(nbytes: int) -> Any:
+def _allocate_for_graph(nbytes: int, /) -> Any:
     """Memory that lives as long as the graph. CuPy's pool would reuse it between replays."""
     framework = registry.resolve("cupy", "target")
     return framework.zeros(Spec((nbytes,), "uint8"), cupy.cuda.runtime.getDevice()).data
+
+
+_allocator = contextvars.ContextVar("allocator", default=_allocate_for_graph)
+
+
+@contextlib.contextmanager
+def allocating_for_graph(allocate: Callable[[int], Any]) -> Iterator[None]:
+    token = _allocator.set(allocate)
+    try:
+        yield
+    finally:
+        _allocator.reset(token)
 
 
 @contextlib.contextmanager
@@ -40,6 +53,6 @@ def switched(device: int, stream: int | None, capturing: bool) -> Iterator[None]
     with (
         cupy.cuda.Device(device),
         unchanged if stream is None else _foreign_stream(stream),
-        cupy.cuda.using_allocator(_allocate_for_graph) if capturing else unchanged,
+        cupy.cuda.using_allocator(_allocator.get()) if capturing else unchanged,
     ):
         yield

@@ -28,6 +28,11 @@ def _switches(ask: Callable[[], object], block: contextlib.AbstractContextManage
     return bool(inside and not before and not ask())
 
 
+def sets_versions(set_versions: Any) -> bool:
+    set_versions([x := _ones()], [7])
+    return bool(x._version == 7)
+
+
 def counts_writes(_: object) -> bool:
     x = _ones()
     alias, before = x.detach(), x._version

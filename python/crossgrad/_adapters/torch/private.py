@@ -90,6 +90,12 @@ __getattr__ = on_first_use(
             "torch._C", "_current_autograd_node _autograd._get_sequence_nr", expect.numbers_nodes
         ),
     ),
+    set_versions=lambda: probe(
+        "torch._C", "_autograd._unsafe_set_version_counter", expect.sets_versions
+    ),
+    inductor_config=lambda: essential(
+        "torch._inductor", "config", lambda config: type(config.custom_should_partition_ops) is list
+    ),
     symbolic_sizes=_symbolic_sizes,
     symbolic_kernels=lambda: probe(
         "torch._dispatch.python", "enable_python_dispatcher", expect.runs_python_kernels

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Set
+from typing import Any
 
 import cupy
 
 from ...._protocol import Array, Target
+from ...._protocol.replay import Capturer
 from ...._runtime.views import base_watcher
 from ..private import generators
 from . import protected
+from .capture import CuPyCapturer
 
 _UNCOUNTED_WRITERS = frozenset(
     ("RawKernel", "RawModule", "_JitRawKernel", "rawkernel", "out", "copyto", "at", "scatter_add")
@@ -36,6 +39,21 @@ class CuPyTarget(Target):
             yield
         finally:
             generators._random_states = kept
+
+    def capturer(self) -> type[Capturer]:
+        return CuPyCapturer
+
+    def save_state(self, value: Any) -> Callable[[], object] | None:
+        if not isinstance(value, cupy.ndarray) or cupy.cuda.get_current_stream().is_capturing():
+            return None
+        before = self.clone(value)
+
+        def restore() -> bool:
+            if has_changed := self.differs(before, value):
+                value[...] = before
+            return has_changed
+
+        return restore
 
     def clone(self, array: Array) -> Array:
         return array.view(type=cupy.ndarray).copy()

@@ -22,13 +22,14 @@ from ...._protocol import (
     Target,
 )
 from ...._protocol.fusion import Tracer
+from ...._protocol.replay import Capturer
 from ...._runtime.frozen import frozen
 from ...._runtime.reach import Reach
 from ...._runtime.restorers import restorer
 from ...._runtime.spelling import BRANCH, names_in
 from ...._runtime.views import base_watcher
 from .. import private
-from . import autocast, inference, journal, labels, symbolic
+from . import autocast, capture, inference, journal, labels, symbolic
 from .modes import OWN_PASSES, is_recording, recording, takes_gradients
 from .run import TorchRun, graph_nodes, refuses_write
 
@@ -106,6 +107,9 @@ class TorchTarget(Target):
         from .lower import TorchTracer
 
         return TorchTracer(device)
+
+    def capturer(self) -> type[Capturer]:
+        return capture.TorchCapturer
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
         return inference.run_trial(body, inputs, active)

@@ -160,7 +160,7 @@ class TorchRun(Linearization):
         outside = {t.untyped_storage().data_ptr() for t in (*self.primals, *self.outputs)}
         sizes = {}
         for node in graph_nodes(self.outputs):
-            for tensor in _saved_by(node):
+            for tensor in saved_by(node):
                 if not isinstance(tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
                     sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return sum(size for address, size in sizes.items() if address not in outside)
@@ -387,7 +387,7 @@ def graph_nodes(outputs: Sequence[Array]) -> list[Any]:
     return nodes
 
 
-def _saved_by(node: Any) -> Iterator[Array]:
+def saved_by(node: Any) -> Iterator[Array]:
     for name in dir(node):
         if name.startswith("_saved_") or name == "saved_tensors":
             with contextlib.suppress(RuntimeError):

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import warp as wp
 
-from crossgrad import Linearization, Target
+from crossgrad import FusionError, Linearization, Target
 
 from ..arrays import is_float, shaped_like
 from ..private import require_attributes
 from ..structs import is_struct_type
+from .capture import ONE_AT_A_TIME, WarpCapturer, is_for_replay
 from .effects import plain
 from .history import memory_of
 from .interception import install, reporting_to
 from .recording import Recording
 from .saving import saver
 
-# Warp's tape and default device belong to the process, so one thread's launches would be recorded
-# on another's tape.
-_ONE_AT_A_TIME = threading.RLock()
 _OWN_COPY = "_crossgrad_own_copy"
 
 
 @contextlib.contextmanager
 def _on_device_of(arrays: Sequence[Any]) -> Iterator[None]:
     wp.init()
-    with _ONE_AT_A_TIME, wp.ScopedDevice(arrays[0].device if arrays else None):
+    with ONE_AT_A_TIME, wp.ScopedDevice(arrays[0].device if arrays else None):
         yield
 
 
@@ -52,8 +49,16 @@ class WarpTarget(Target):
             with recording.taping(), reporting_to(recording):
                 outputs = body(*inputs)
             with reporting_to(None, is_deaf=True):
-                recording.save_captured()
+                if is_for_replay(wp.get_device()):
+                    recording.save_for_replays()
+                else:
+                    recording.save_captured()
         return outputs, _Run(body.name, recording, inputs, outputs)
+
+    def capturer(self) -> type[WarpCapturer]:
+        if not hasattr(wp, "ScopedAllocator") or not hasattr(wp, "CaptureMode"):
+            raise FusionError(f"Warp {wp.__version__} is too old for that. Upgrade it")
+        return WarpCapturer
 
     def holds_state(self, cls: type) -> bool:
         return issubclass(cls, wp.Mesh) or is_struct_type(cls)

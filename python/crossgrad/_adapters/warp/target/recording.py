@@ -18,6 +18,7 @@ import warp as wp
 
 from ..arrays import is_float, scalar_type, shaped_like
 from ..structs import with_arrays
+from .capture import is_replays_own
 from .effects import Effect, plain
 from .history import (
     History,
@@ -161,6 +162,14 @@ class Recording:
             if memory.root.capacity <= _SMALL_BYTES and not memory.root.device.is_capturing:
                 self._history.save(memory)
 
+    def save_for_replays(self) -> None:
+        """Has the graph save what later launches overwrite, since none of them will be seen."""
+        for memory in self._history.memories - self._inputs:
+            is_exposed = memory in self._written or memory.root.capacity <= _SMALL_BYTES
+            if is_exposed and not is_replays_own(memory.root):
+                self._history.save(memory)
+            memory.readers.pop(self._history, None)
+
     def note_host_read(self, array: Any) -> None:
         self._left_warp |= self.depends(array)
 
@@ -245,7 +254,8 @@ class Recording:
         ]
         self._check(outputs, [position for position, _, _ in seeded])
         seeds = [(self.tracked(output), cotangent) for _, output, cotangent in seeded]
-        self._zero()
+        # No other run has a replay's own arrays, so their gradients are still zero.
+        self._zero(lambda gradient: not is_replays_own(gradient))
         try:
             for count, (output, cotangent) in enumerate(s for s in seeds if s[0].requires_grad):
                 gradient = output.grad.view(scalar_type(output))
@@ -289,8 +299,8 @@ class Recording:
                     )
                 needed |= step.reads
 
-    def _zero(self) -> None:
-        for gradient in self._gradients.values():
+    def _zero(self, is_wanted: Callable[[Any], bool] = lambda _: True) -> None:
+        for gradient in filter(is_wanted, self._gradients.values()):
             gradient.zero_()
 
     def nbytes(self) -> int:

@@ -16,6 +16,7 @@ from torch.utils import checkpoint
 
 from ....._core import KEY, Node, Op, Recipe, Tree, framework_of
 from ....._protocol import Array
+from ... import private
 from .. import checkpointing
 from . import outline
 from .lent import Copies
@@ -145,6 +146,9 @@ def _(*_: object) -> None:
 
 # As an effect, the call is never dropped, merged, reordered or recomputed.
 call.register_effect(torch.library.EffectType.ORDERED)
+# That hides its tag from Inductor, which would then capture it in a CUDA graph.
+if (config := private.inductor_config) is not None:
+    config.custom_should_partition_ops = [*config.custom_should_partition_ops, "crossgrad::call"]
 # Until torch's selective checkpoints learnt of effects, their policy had the last word.
 if not hasattr(checkpoint, "_is_cacheable_effect"):
     checkpoint.SAC_IGNORED_OPS.add(torch.ops.crossgrad.call.default)
