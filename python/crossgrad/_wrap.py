@@ -150,7 +150,7 @@ class Wrapped(_core.Bindable):
         # A wrapper that was pickled before an option existed lacks it.
         rest = adapt_out(options["out"]), options["copy"], options.get("ordered", False)
         route, rule = options.get("route", "auto"), options.get("sharding")
-        sharding = None if rule is None else Sharding(rule, function)
+        sharding = None if rule is None else Sharding(rule, self._definition[0])
         ends = vars(self)["__name__"], source, self._framework, self._target
         return _core.Function(function, *ends, *rest, route, sharding)
 

@@ -20,7 +20,7 @@ from .._protocol import Array, Target
 from . import late
 from .reach import Reach, Slot, swapped
 
-_WEIGHTS = "captured weights"
+WEIGHTS = "captured weights"
 _SUBSTITUTES = ("functional_call", "stateless_call")
 """Run a model with weights that are passed in."""
 _swapping = threading.RLock()
@@ -126,7 +126,7 @@ class Nesting:
             for other in own:
                 other._nesting._is_inner = True
                 other._nesting_matters = True
-            return self._twin(wrapped, _Lender).call(args, {**kwargs, _WEIGHTS: weights})
+            return self._twin(wrapped, _Lender).call(args, {**kwargs, WEIGHTS: weights})
 
     def _borrow(
         self, wrapped: Wrapped, found: Reach, loan: _Loan, args: Any, kwargs: Any
@@ -137,7 +137,7 @@ class Nesting:
         if not arrays or not loan.framework.adapter.source.may_borrow():
             return wrapped._function.call(args, kwargs), set()
         self._slots.update((name, slots[name][:2]) for name in arrays)
-        result = self._twin(wrapped, _Borrower).call(args, {**kwargs, _WEIGHTS: arrays})
+        result = self._twin(wrapped, _Borrower).call(args, {**kwargs, WEIGHTS: arrays})
         return result, {id(slots[name][2]) for name in arrays}
 
     def _twin(self, wrapped: Wrapped, kind: type[_Twin]) -> _core.Function:
@@ -210,7 +210,7 @@ class _Twin:
 
 class _Borrower(_Twin):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        slots = [(*self.slots[name], array) for name, array in kwargs.pop(_WEIGHTS).items()]
+        slots = [(*self.slots[name], array) for name, array in kwargs.pop(WEIGHTS).items()]
         with swapped(slots, _swapping), _set(_loan, None):
             return self.function(*args, **kwargs)
 
@@ -228,7 +228,7 @@ class _Lender(_Twin):
         return self._lending(self.function.trace, args, kwargs)
 
     def _lending(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        loan, traced = _Loan(self.framework, kwargs.pop(_WEIGHTS)), late.calls_traced()
+        loan, traced = _Loan(self.framework, kwargs.pop(WEIGHTS)), late.calls_traced()
         try:
             with (
                 _set(_loan, loan),
@@ -244,7 +244,7 @@ class _Lender(_Twin):
 def _without_weights(out: Any) -> Any:
     if not callable(out):
         return out
-    return lambda *args, **kwargs: out(*args, **{k: v for k, v in kwargs.items() if k != _WEIGHTS})
+    return lambda *args, **kwargs: out(*args, **{k: v for k, v in kwargs.items() if k != WEIGHTS})
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .._core import Op
+from .captured import WEIGHTS
 
 Factors: TypeAlias = tuple[str | None, ...]
 """For each axis of an array, its name if the call may be split along it."""
@@ -75,7 +76,9 @@ class Sharding:
         """The factors of a call's inputs. `shapes` lack the axes of any `vmap`."""
         paths = op.paths()
         places = [self._place(path) for path in paths]
-        order = sorted((n for n, shape in enumerate(shapes) if shape), key=places.__getitem__)
+        # The weights that are lent to a nested call are not the user's arguments.
+        own = (n for n, shape in enumerate(shapes) if shape and places[n][1] != WEIGHTS)
+        order = sorted(own, key=places.__getitem__)
         groups = [[n] for n in order]
         if len(groups) != len(self._arguments):
             groups = [[*group] for _, group in itertools.groupby(order, places.__getitem__)]
@@ -85,7 +88,7 @@ class Sharding:
                 f"it has {len(self._arguments)} terms for {len(order)} arrays in {len(groups)} "
                 "arguments. Give one term for each array, or for each argument. Scalars take none",
             )
-        factors: list[Factors] = [()] * len(shapes)
+        factors: list[Factors] = [(None,) * len(shape) for shape in shapes]
         for term, group in zip(self._arguments, groups):
             for n in group:
                 factors[n] = self._factors(op, term, paths[n], shapes[n])
