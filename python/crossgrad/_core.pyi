@@ -373,6 +373,8 @@ class Op:
     def sharding(self) -> Sharding | None: ...
     def report_gather(self, input: int, bytes: int) -> None:
         """Tells a trace that an input was gathered from several devices, to this size."""
+    def report_copy(self, input: int, bytes: int, why: str) -> None:
+        """Tells a trace that the source copies an input, or raises under `copy=False`."""
     @property
     def declared(self) -> bool:
         """Whether the function was wrapped with `out=`."""

@@ -20,7 +20,7 @@ class Event(NamedTuple):
     | --- | --- |
     | `"pass"` | The body ran, or a derivative was evaluated. |
     | `"crossing"` | One array reached a framework. |
-    | `"guard"` | An argument was copied, because the body does or may write to it. |
+    | `"guard"` | An argument was copied, because the body may write to it or its owner frees it. |
     | `"gather"` | An argument's shards were brought together from several devices. |
     | `"wait"` | The host waited for a GPU. |
     | `"residuals"` | A compiled derivative looked up the residuals of its call. |

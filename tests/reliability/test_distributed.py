@@ -19,8 +19,14 @@ def run_jobs(name, *args):
     run_script((HERE / name).read_text(), *args, timeout=280, env=LOOPBACK)
 
 
-def test_ddp_and_data_loader_workers(tmp_path):
-    run_jobs("torch_jobs.py", tmp_path / "store")
+def test_ddp_dtensors_fsdp_and_data_loader_workers(tmp_path):
+    # The ranks meet through files, since torch's TCP store listens on every interface.
+    options = "--nproc-per-node=2 --local-addr=127.0.0.1 --rdzv-backend=c10d"
+    meeting = f"--rdzv-endpoint={tmp_path / 'agent'}", "--rdzv-conf=store_type=file"
+    job = f"--log-dir={tmp_path}", HERE / "torch_jobs.py", tmp_path / "store"
+    torchrun = "import runpy; runpy.run_module('torch.distributed.run', run_name='__main__')"
+    env = {**LOOPBACK, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    run_script(torchrun, *options.split(), *meeting, *job, timeout=280, env=env)
 
 
 def test_shard_map_in_one_process_and_in_two():

@@ -1,16 +1,21 @@
-"""Two gloo processes on loopback, and DataLoader workers. test_distributed.py runs this."""
+"""What each of two ranks does, on gloo and loopback. test_distributed.py has torchrun run this."""
 
 import copy
 import datetime
+import faulthandler
 import multiprocessing
+import os
 import pickle
 import sys
 
+import dtensor_jobs
 import equinox as eqx
+import fsdp_jobs
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from flax import nnx
 from torch.nn.parallel import DistributedDataParallel
 
 import crossgrad as cg
@@ -53,10 +58,7 @@ def native(model, x):
     return ((model.first(x) * model.gain).tanh().cumsum(1) @ weight).sin()
 
 
-def train(rank, store):
-    torch.distributed.init_process_group(
-        "gloo", f"file://{store}", datetime.timedelta(seconds=200), RANKS, rank
-    )
+def train(rank):
     model = Model()
     single = copy.deepcopy(pickle.loads(pickle.dumps(model)))
     parallel = DistributedDataParallel(model)
@@ -70,8 +72,6 @@ def train(rank, store):
                 weight -= 0.5 * weight.grad
                 weight.grad = None
     assert_close(single(batch), native(single, batch))
-    draw_on_each_rank()
-    torch.distributed.destroy_process_group()
 
 
 class Noisy(eqx.Module):
@@ -83,20 +83,20 @@ class Noisy(eqx.Module):
 
 def draw_on_each_rank():
     import keras
-    from flax import nnx
 
     layer = keras.layers.Dropout(0.5, seed=0)
     layer.build((64,))
     for noisy in Noisy(eqx.nn.Dropout(0.5)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)), layer:
-        model = torch.nn.Sequential(torch.nn.PReLU(), cg.wrap_module(noisy, "torch")).train()
-        parallel, masks = DistributedDataParallel(model), set()
-        for _ in range(2):
-            out = parallel(torch.ones(64))
-            out.sum().backward()
-            gathered = [torch.empty(64) for _ in range(RANKS)]
-            torch.distributed.all_gather(gathered, out.detach())
-            masks |= {tuple(mask.tolist()) for mask in gathered}
-        assert len(masks) == 2 * RANKS, type(noisy)
+        for spread in DistributedDataParallel, fsdp_jobs.sharded:
+            model = torch.nn.Sequential(torch.nn.PReLU(), cg.wrap_module(noisy, "torch")).train()
+            parallel, masks = spread(model), set()
+            for _ in range(2):
+                out = parallel(torch.ones(64))
+                out.sum().backward()
+                gathered = [torch.empty(64) for _ in range(RANKS)]
+                torch.distributed.all_gather(gathered, out.detach())
+                masks |= {tuple(mask.tolist()) for mask in gathered}
+            assert len(masks) == 2 * RANKS, (type(noisy), spread)
 
 
 class Rows(torch.utils.data.Dataset):
@@ -120,16 +120,34 @@ def load(start_method, workers):
     assert_close(torch.cat(list(loader)), expected)
 
 
-if __name__ == "__main__":
-    # Forking saves the imports, and is sound before JAX has started its threads.
+def join(store, rank, ranks, *jobs):
+    torch.distributed.init_process_group(
+        "gloo", f"file://{store}{ranks}", datetime.timedelta(seconds=200), ranks, rank
+    )
+    for job in jobs:
+        job()
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def main(store, rank):
+    # A grid needs four ranks. Forking saves the imports, and is sound before JAX has its threads.
     context = multiprocessing.get_context("fork")
-    ranks = [
-        context.Process(target=train, args=(n, sys.argv[1]), daemon=True) for n in range(RANKS)
+    grid = [
+        context.Process(target=join, args=(store, n, 4, dtensor_jobs.on_a_grid), daemon=True)
+        for n in (rank, rank + RANKS)
     ]
-    for process in ranks:
+    for process in grid:
         process.start()
-    for process in ranks:
+    for process in grid:
         process.join()
-    assert [process.exitcode for process in ranks] == [0] * RANKS
-    load("fork", 2)
-    load("spawn", 1)
+    assert [process.exitcode for process in grid] == [0, 0]
+    load(*[("fork", 2), ("spawn", 1)][rank])
+    jobs = lambda: train(rank), dtensor_jobs.on_a_line, fsdp_jobs.run, draw_on_each_rank
+    join(store, rank, RANKS, *jobs)
+
+
+if __name__ == "__main__":
+    # The test's time limit ends torchrun alone.
+    faulthandler.dump_traceback_later(260, exit=True)
+    main(sys.argv[1], int(os.environ["RANK"]))

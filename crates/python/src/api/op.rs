@@ -68,6 +68,10 @@ impl Op {
         self.call.get().report_gather(py, input, bytes);
     }
 
+    fn report_copy(&self, py: Python<'_>, input: usize, bytes: usize, why: &str) -> PyResult<()> {
+        self.call.get().report_copy(py, input, bytes, why)
+    }
+
     #[getter]
     fn ordered(&self) -> bool {
         self.call.get().function().ordered

@@ -4,8 +4,8 @@ use std::sync::{Mutex, OnceLock};
 use std::thread;
 use std::thread::ThreadId;
 
-use crossgrad_adapter::{Spec, lock};
-use pyo3::exceptions::PyRuntimeError;
+use crossgrad_adapter::{CopyPolicy, Spec, lock};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -122,6 +122,23 @@ impl Call {
             None => "it is gathered on one device, for want of a rule in sharding=",
         };
         tracing::debug!(target: "crossgrad", leaf = self.input_label(py, input), bytes, copied, "gather");
+    }
+
+    /// Says that the source copies an input before the call, or raises if `copy=False` forbids it.
+    pub fn report_copy(
+        &self,
+        py: Python<'_>,
+        input: usize,
+        bytes: usize,
+        copied: &str,
+    ) -> PyResult<()> {
+        let leaf = self.input_label(py, input);
+        if self.function().policy == CopyPolicy::Never {
+            let message = format!("{leaf} must be copied, because {copied}. Drop copy=False.");
+            return Err(PyValueError::new_err(message));
+        }
+        tracing::debug!(target: "crossgrad", leaf, bytes, copied, "guard");
+        Ok(())
     }
 
     /// For the tracing and checking that come before the route is known.

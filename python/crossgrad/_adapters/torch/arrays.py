@@ -37,6 +37,8 @@ class TorchArrays(Arrays):
     def export(self, array: Array, stream: int | None) -> object:
         if array.layout is not torch.strided or array.is_nested or array.is_quantized:
             raise TypeError("it is sparse, nested or quantized. Make it dense first.")
+        if hasattr(array, "trigger_wait"):  # The result of a collective that may still be running.
+            array = array.wait()
         # The alias has no graph for the receiver to keep alive, and outlasts `set_` on the tensor.
         try:
             array = array.detach()
@@ -95,10 +97,15 @@ def _unflatten(node: Any, context: object, children: list[Any]) -> Any:
 
 def _materialized(array: Array) -> Array:
     """Memory for a tensor that has none: an empty one, or autograd's symbolic zero."""
+    if hasattr(array, "full_tensor"):
+        raise TypeError(
+            "it is a DTensor, which only a wrapped call from torch takes, and not under "
+            "torch.func. Pass its full_tensor() or to_local()."
+        )
     is_plain = type(array) is torch.Tensor and not array.is_meta
     if is_plain and (array.numel() == 0 or array._is_zerotensor()):
         return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
     raise TypeError(
-        "it has no memory of its own, as meta, fake and distributed tensors have none, and those "
+        "it has no memory of its own, as meta and fake tensors have none, and those "
         "inside a transform that crossgrad cannot see. Pass a plain tensor, and use torch.func."
     )

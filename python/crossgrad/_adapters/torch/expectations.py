@@ -301,3 +301,12 @@ def numbers_nodes(running: Callable[[], Any], upcoming: Callable[[], int]) -> bo
     y.grad_fn.register_prehook(lambda _: seen.append(running()._sequence_nr()))
     y.backward()
     return seen == [made] and running() is None
+
+
+def lists_module_states(states: Any) -> bool:
+    """What FSDP's own states hold cannot be tried without a process group."""
+    from torch.distributed import _composable_state as composable
+
+    module, state = torch.nn.Module(), composable._State()
+    composable._insert_module_state(module, state)
+    return states.pop(module)() is state

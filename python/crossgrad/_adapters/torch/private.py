@@ -90,6 +90,9 @@ __getattr__ = on_first_use(
             "torch._C", "_current_autograd_node _autograd._get_sequence_nr", expect.numbers_nodes
         ),
     ),
+    module_states=lambda: probe(
+        "torch.distributed._composable_state", "_module_state_mapping", expect.lists_module_states
+    ),
     symbolic_sizes=_symbolic_sizes,
     symbolic_kernels=lambda: probe(
         "torch._dispatch.python", "enable_python_dispatcher", expect.runs_python_kernels

@@ -123,6 +123,8 @@ class WrappedModule(Facade):
             state = self._lent(weights, rank)
         out, updates = self._bridge._enter(entry, weights | state, training, args, kwargs)
         for name, value in () if is_recomputed else updates.items():
+            if hasattr(value, "to_local") and not hasattr(weights[name], "to_local"):
+                value = value.to_local()  # Beside a DTensor, every result is a replicated one.
             is_shifted = rank and name in self._bridge.form.seeds
             weights[name].copy_((seeds.shifted(value, -rank) if is_shifted else value).detach())
         return out

@@ -5,18 +5,20 @@ from __future__ import annotations
 import torch
 
 from .. import private
+from ..source.distributed import fsdp
 
 _RANK_STRIDE = 0x9E3B
 
 
 def rank_offset() -> int:
-    """DDP gives every rank the first one's buffers, and would give it the same random numbers."""
+    """Every rank of DDP or FSDP has the same buffers, and would draw the same random numbers."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return 0
     if private.active_ddp is None:
         return int(torch.distributed.get_rank()) * _RANK_STRIDE
     model = private.active_ddp()
-    return 0 if model is None else torch.distributed.get_rank(model.process_group) * _RANK_STRIDE
+    rank = fsdp.rank() if model is None else torch.distributed.get_rank(model.process_group)
+    return rank * _RANK_STRIDE
 
 
 def drawn_offset() -> torch.Tensor | None:

@@ -13,15 +13,21 @@ from ...._core import Node, Op, Recipe
 from ...._protocol import Array, Source
 from ...._protocol.fusion import Inliner
 from .. import private
-from . import checkpointing, exporting, transforms
+from . import checkpointing, distributed, exporting, transforms
 from .watch import Watch
 
 
 class TorchSource(Source):
     collects_captured = True
+    _fuse = staticmethod(private.hidden_from_dynamo(distributed.fuse))
 
     @private.hidden_from_dynamo
     def bind(self, op: Op, arrays: list[Array]) -> Sequence[Array]:
+        found = (
+            distributed.bind(self.bind, op, arrays) if distributed.MODULE in sys.modules else None
+        )
+        if found is not None:
+            return found
         is_special = _may_be_special()
         if is_special and exporting.is_active():
             if (fused := op.fuse(arrays)) is None:
@@ -135,8 +141,8 @@ class _Call(torch.autograd.Function):
         op, node = ctx.op, ctx.node or Node.find(saved[-1].tolist())
         assert node is not None
         count, wrt = op.primals, None
-        if ctx.watch is not None:
-            ctx.watch.check(op)
+        if ctx.watch is not None and ctx.watch.check(op):
+            node = ctx.watch.run_again(op, node, saved, ctx.needs_input_grad[1:])
         if private.keeps_graph is not None and not private.keeps_graph():
             ctx.node = ctx.watch = None
         is_plain = not torch.is_grad_enabled() and transforms.are_plain(cotangents)

@@ -13,6 +13,7 @@ from ...._protocol import Array, Derivatives, Mask
 from ...._runtime import derivatives
 from .. import private
 from . import checkpointing
+from .watch import Watch
 
 _UNTRACKED = -1
 _ANY_LEVEL = 1 << 30
@@ -44,15 +45,25 @@ class EagerCall(Call):
     def __init__(self, op: Op, node: Node | None = None) -> None:
         super().__init__(op.name, node)
         self.op = op
+        self._watch: Watch | None = None
 
     def run(self, recipe: Recipe, arrays: Sequence[Array], active: Mask) -> list[Array]:
         op = self.op.following(recipe)
+        self._refuse_moves(arrays)
         outputs, self.node = checkpointing.run(op, list(arrays), active, self.collect)
         return unaliased(outputs, arrays)
 
     def apply(self, recipe: Recipe, arrays: Sequence[Array]) -> list[Array]:
+        self._refuse_moves(arrays)
         with checkpointing.unhooked():
             return self.op.following(recipe).apply(self.node, arrays)
+
+    def _refuse_moves(self, arrays: Sequence[Array]) -> None:
+        """The node reads the memory that the call's inputs had when this first saw them."""
+        if self._watch is None:
+            self._watch = Watch(() if self.op.copies else arrays[: self.op.primals], ())
+        elif self._watch.check(self.op):
+            raise self._watch.refusal(self.op)
 
 
 def are_active(arrays: Iterable[Array | None]) -> bool:

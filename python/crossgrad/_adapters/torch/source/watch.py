@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ...._core import Op
-from ...._protocol import Array
+from ...._core import Node, Op, same_values
+from ...._protocol import Array, Mask
+from ...._runtime.recomputation import has_hidden_state
 from .. import private
+from . import checkpointing
 
 _storage_of, _address_of = torch.Tensor.untyped_storage, torch.UntypedStorage.data_ptr
 
@@ -30,16 +32,8 @@ class Watch:
         if private.saved_tensor_hooks is None or private.saved_tensor_hooks(False) is not None:
             self.aliases = [(tensor.detach(), tensor._version) for tensor in shared]
 
-    def check(self, op: Op) -> None:
-        if not self.aliases and list(map(_address_of, self.storages)) == self.addresses:
-            return
-        for n, storage in enumerate(self.storages):
-            if storage.data_ptr() != self.addresses[n]:
-                raise RuntimeError(
-                    f"{op.name}: the memory of {op.paths()[n]} was freed or moved after the call, "
-                    "and its gradient needs it. Pass copy=True to wrap, or "
-                    "reshard_after_forward=False to FSDP."
-                )
+    def check(self, op: Op) -> bool:
+        """Raises after an edit, and tells whether an input's memory has moved."""
         for n, (alias, version) in enumerate(self.aliases):
             if alias._version != version:
                 leaf = op.paths()[n] if n < op.primals else "a result"
@@ -47,3 +41,29 @@ class Watch:
                     f"{op.name}: {leaf} was modified by an inplace operation after the call, and "
                     "the gradient needs its old values. Edit a clone."
                 )
+        return list(map(_address_of, self.storages)) != self.addresses
+
+    def run_again(self, op: Op, node: Node, saved: Sequence[Array], active: Mask) -> Node:
+        """A node that reads the inputs where they are now, in place of one that cannot."""
+        inputs = [array.detach() for array in saved[: op.primals]]
+        if any(x.numel() and not _storage_of(x).nbytes() for x in inputs):
+            raise self.refusal(op)
+        if has_hidden_state(op, op.ticket()):
+            raise self.refusal(op, ". The body has state that rules out a second run")
+        with op.second_run(None) as run, checkpointing.unhooked(), torch.enable_grad():
+            outputs, second = op.run(inputs, active[: op.primals], True)
+            is_same = not run.drew()
+        # Only a compiled body's results are not saved, and that is a function of its arguments.
+        if node.shares_outputs:
+            is_same = same_values(saved[len(saved) - len(outputs) :], outputs)
+        if second is None or not is_same:
+            raise self.refusal(op, ". A second run of the body gave another result")
+        return second
+
+    def refusal(self, op: Op, why: str = "") -> RuntimeError:
+        pairs = zip(map(_address_of, self.storages), self.addresses)
+        moved = [now != before for now, before in pairs].index(True)
+        return RuntimeError(
+            f"{op.name}: the memory of {op.paths()[moved]} was freed or moved after the call, and "
+            f"its gradient needs it{why}. Pass copy=True to wrap."
+        )

@@ -17,6 +17,8 @@ from torch.utils import checkpoint
 from ....._core import KEY, Node, Op, Recipe, Tree, framework_of
 from ....._protocol import Array
 from .. import checkpointing
+from ..distributed import fsdp
+from ..watch import Watch
 from . import outline
 from .lent import Copies
 from .site import CallSite
@@ -25,6 +27,9 @@ from .site import CallSite
 _ALIGNMENT = 16
 # A CUDA graph would replay the kernels without running the body.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
+# The key's storage carries it from one operator to the other.
+_WATCH = "_crossgrad_watch"
+_WHY_COPIED = "fully_shard frees it, and a compiled call keeps it for the backward pass"
 
 
 class Type(NamedTuple):
@@ -77,14 +82,19 @@ def call(
     # An operator runs below autograd, where a nested torch body could record nothing.
     with torch.inference_mode(False), torch.no_grad():
         # The graph reuses its own buffers once this returns, and the target may still hold them.
+        shared = [
+            flag and isinstance(x, torch.nn.Parameter) for x, flag in zip(tensors, site.shared)
+        ]
+        freed = fsdp.about_to_be_freed(tensors) if (has_shared := True in shared) else []
         given = [
-            tensor.detach() if shared and isinstance(tensor, torch.nn.Parameter) else tensor.clone()
-            for tensor, shared in zip(tensors, site.shared)
+            x.detach() if shared[n] and n not in freed else x.clone() for n, x in enumerate(tensors)
         ]
         edits = site.with_edits(given) if site.edited else contextlib.nullcontext()
         with edits, site.prepared(given, integers, [x.item() for x in floats]) as prepared:
             op, inputs, lent = prepared
             op, copies = op.following(operation.recipe), lent and Copies(lent)
+            for n in (n for n in freed if n in site.order):
+                op.report_copy(site.order.index(n), given[n].nbytes, _WHY_COPIED)
             outputs, node = checkpointing.run(op, inputs, None, collect)
         if copies and copies.changed() != site.refills:
             raise RuntimeError(
@@ -99,6 +109,8 @@ def call(
                 "not when it was compiled. Compile it again after torch.compiler.reset()."
             )
         key = _zeros(_KEY) if node is None else torch.from_dlpack(node.key().capsule())
+        if has_shared and node is not None and not op.copies:
+            vars(key.untyped_storage())[_WATCH] = Watch(inputs, ())
         return [*_fresh(outputs, expected, inputs), key]
 
 
@@ -121,6 +133,8 @@ def derivative(
                 "hook replaced their key with a copy. Have the hook keep small int32 tensors."
             )
         op = node.op().following(operation.recipe)
+        if (watch := vars(key.untyped_storage()).get(_WATCH)) and watch.check(op):
+            raise watch.refusal(op)
         with torch.inference_mode(False), torch.no_grad():
             results = _fresh(op.apply(node, [*[None] * op.primals, *seeds]), expected, [])
     return [*results, *map(_zeros, expected[len(results) :])]

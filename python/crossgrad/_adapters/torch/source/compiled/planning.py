@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ....._protocol.fusion import FusionError
 from ....._runtime.errors import exception_text
-from .. import transforms
+from .. import distributed, transforms
 from . import dynamo, edits, inlining, outline
 from .deferred import Deferred
 from .dynamo import Variable
@@ -61,6 +61,11 @@ def plan(
     try:
         with outside_transforms():
             _check_direction(site, bool(leaves[0]))
+            if any(map(distributed.is_dtensor, leaves[0])):
+                raise _Refusal(
+                    "an argument is a DTensor, so the call runs outside the graph. Pass its "
+                    "to_local(), or drop fullgraph=True."
+                )
             if deferred.refusal:
                 raise _Refusal(deferred.refusal)
             if not inlining.plan(site, origins, *leaves):

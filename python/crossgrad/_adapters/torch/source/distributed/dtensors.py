@@ -1,0 +1,117 @@
+"""Runs a call on `DTensor`s as an ordinary call on each rank's local tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from ....._core import Op
+from ....._protocol import Array
+from ....._runtime.sharding import Axes, Factors, sizes_of
+from .. import transforms
+from . import replicas
+
+
+def bind(
+    plain: Callable[[Op, list[Array]], Sequence[Array]], op: Op, arrays: list[Array]
+) -> Sequence[Array]:
+    mesh, shapes = _mesh(op, arrays), [array.shape for array in arrays]
+    axes = Axes(op, shapes)
+    split = [_factor(dim, arrays, axes.inputs) for dim in range(mesh.ndim)]
+    shards = [_shard(op, n, x, mesh, axes.inputs[n], split) for n, x in enumerate(arrays)]
+    repeated = [dim for dim, name in enumerate(split) if name is None and mesh.size(dim) > 1]
+    may_differ = bool(repeated) and replicas.may_draw(op, arrays)
+    results = plain(op, shards)
+    if any(split):
+        _refuse_captured(op, results)
+    found = axes.results([x.shape for x in shards], [y.shape for y in results])
+    if may_differ:
+        replicas.require_agreement(op, results, [mesh.get_group(dim) for dim in repeated])
+    sizes = sizes_of(axes.inputs, shapes)
+    return [_whole(y, mesh, factors, split, sizes) for y, factors in zip(results, found)]
+
+
+def _mesh(op: Op, arrays: list[Array]) -> Any:
+    (first, mesh), *rest = (
+        (n, x.device_mesh) for n, x in enumerate(arrays) if isinstance(x, DTensor)
+    )
+    for n, other in rest:
+        if other != mesh:
+            raise ValueError(
+                f"{op.name}: {op.paths()[n]} is on {other}, and {op.paths()[first]} on {mesh}. "
+                "Put them on one mesh, or pass full_tensor() of one."
+            )
+    if mesh.get_coordinate() is None:
+        raise ValueError(
+            f"{op.name}: {op.paths()[first]} is on {mesh}, which lacks this rank. Call the "
+            "function on that mesh's ranks alone."
+        )
+    if not transforms.are_plain(arrays):
+        raise NotImplementedError(
+            f"{op.name}: {op.paths()[first]} is a DTensor, which takes neither forward mode nor "
+            "torch.func. Use backward(), or pass to_local() or full_tensor()."
+        )
+    return mesh
+
+
+def _factor(dim: int, arrays: list[Array], factors: list[Factors]) -> str | None:
+    """The one to split over a mesh dimension: that of the largest argument which need not move."""
+    options = [
+        (array.numel(), name)
+        for array, names in zip(arrays, factors)
+        if isinstance(array, DTensor)
+        and type(placement := array.placements[dim]) is Shard
+        and (name := names[placement.dim])
+    ]
+    return max(options)[1] if options else None
+
+
+def _placements(factors: Factors, split: list[str | None], lacking: Placement) -> list[Placement]:
+    return [
+        Replicate() if name is None else Shard(factors.index(name)) if name in factors else lacking
+        for name in split
+    ]
+
+
+def _shard(
+    op: Op, n: int, array: Array, mesh: Any, factors: Factors, split: list[str | None]
+) -> Array:
+    if not isinstance(array, DTensor):
+        is_tracked = array.requires_grad and torch.is_grad_enabled()
+        if not any(name and (is_tracked or name in factors) for name in split):
+            return array
+        array = DTensor.from_local(array, mesh, [Replicate()] * mesh.ndim)
+    wanted = _placements(factors, split, Replicate())
+    moves = (old != new and not old.is_replicate() for old, new in zip(array.placements, wanted))
+    is_gathered = any(moves)
+    # Each shard of the results adds to the gradient of an argument that all of them read.
+    gradient = _placements(factors, split, Partial())
+    shard = array.redistribute(mesh, wanted).to_local(grad_placements=gradient)
+    if is_gathered:
+        op.report_gather(n, shard.nbytes)
+    return shard
+
+
+def _whole(
+    shard: Array, mesh: Any, factors: Factors, split: list[str | None], sizes: dict[str, int]
+) -> Array:
+    shape = [sizes[name] if name else size for name, size in zip(factors, shard.shape)]
+    stride = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    placements = _placements(factors, split, Replicate())
+    return DTensor.from_local(
+        shard.contiguous(), mesh, placements, shape=torch.Size(shape), stride=stride
+    )
+
+
+def _refuse_captured(op: Op, results: Sequence[Array]) -> None:
+    for result in results:
+        node = getattr(result.grad_fn, "node", None)
+        if node is not None and node.reaches_weights:
+            raise NotImplementedError(
+                f"{op.name}: the body closes over trainable weights, which would get the gradient "
+                "of one shard alone. Pass them as arguments, or drop sharding=."
+            )

@@ -1,0 +1,55 @@
+"""Holds the ranks that each run the same call to the same results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ....._core import Op
+from ....._protocol import Array
+from ....._runtime import recomputation, spelling
+
+_LARGEST_KEY = 4
+_TOLERANCE = 1e-3
+"""Of a result's norm. Other draws change a checksum by about the norm itself."""
+
+
+def may_draw(op: Op, arrays: Sequence[Array]) -> bool:
+    """Judged from the code alone, since a rank that came to another answer would hang the rest."""
+    if any(map(_may_be_key, arrays)):
+        return True
+    found: Any = (ticket := op.ticket()).reach
+    return (
+        spelling.may_draw(found.names)
+        or recomputation.has_hidden_state(op, ticket)
+        or any(ask(found) for ask in recomputation.HIDDEN_DRAWS)
+    )
+
+
+def _may_be_key(array: Array) -> bool:
+    is_integer = not (array.is_floating_point() or array.is_complex())
+    return type(array) is torch.Tensor and is_integer and array.numel() <= _LARGEST_KEY
+
+
+def require_agreement(op: Op, results: Sequence[Array], groups: Sequence[Any]) -> None:
+    if not results:
+        return
+    sums = torch.stack([_checksum(y.detach()).to(results[0].device) for y in results])
+    for group in groups:
+        torch.distributed.all_reduce(sums, torch.distributed.ReduceOp.MAX, group)
+    for path, (highest, minus_lowest, norm) in zip(op.result_paths(), sums.tolist()):
+        if highest + minus_lowest > _TOLERANCE * norm:
+            raise RuntimeError(
+                f"{op.name}: {path} is replicated, but differs between the ranks, as it does if "
+                "they draw different random numbers. Give them the same seed or key, or pass "
+                "to_local() of each DTensor."
+            )
+
+
+def _checksum(result: Array) -> Array:
+    values = torch.view_as_real(result) if result.is_complex() else result
+    values = values.flatten().double().nan_to_num(1.0, 2.0, 3.0)
+    total = values @ torch.arange(len(values), dtype=values.dtype, device=values.device).cos()
+    return torch.stack([total, -total, values.norm()])

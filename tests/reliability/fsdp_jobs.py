@@ -1,0 +1,116 @@
+"""Wrapped calls under `fully_shard`, against one process. Each rank of torch_jobs.py runs these."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from dtensor_jobs import body, gathering, native, wave, whole
+from flax import nnx
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+import crossgrad as cg
+from support import assert_close
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, function, is_checkpointed=False):
+        super().__init__()
+        self.weight, self.function = torch.nn.Parameter(wave(3, 3)), function
+        self.is_checkpointed = is_checkpointed
+
+    def forward(self, x):
+        if self.is_checkpointed:
+            return checkpoint(self.function, x, self.weight, use_reentrant=False)
+        return self.function(x, self.weight)
+
+
+class Dense(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.asarray(wave(3, 3).numpy()))
+
+    def __call__(self, x):
+        return body(x, self.weight[...])
+
+
+def sharded(model, **options):
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    for unit in (*model, model) if isinstance(model, torch.nn.Sequential) else (model,):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def train(model, single):
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (model, single)]
+    for step in range(2):
+        batch, seed = wave(4, 3) + step, wave(4, 3)
+        model(batch[rank::ranks]).backward(seed[rank::ranks] * ranks)
+        single(batch).backward(seed)
+        assert_close(*([whole(w.grad) for w in each.parameters()] for each in (model, single)))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(*([*map(whole, each.state_dict().values())] for each in (model, single)))
+    with torch.no_grad():
+        assert_close(model(batch), single(batch))
+
+
+def run():
+    layers = [
+        Layer(gathering),
+        Layer(cg.wrap("torch", "jax")(body)),
+        Layer(gathering, is_checkpointed=True),
+        Layer(cg.wrap("torch", "jax", route="fused")(body)),
+        Layer(cg.wrap("torch", "jax", ordered=True)(body)),
+        Layer(torch.compile(lambda x, w: gathering(x, w), backend="aot_eager", fullgraph=True)),
+        cg.wrap_module(Dense(), "torch"),
+    ]
+    singles = torch.nn.Sequential(*(Layer(native) for _ in layers))
+    train(sharded(torch.nn.Sequential(*layers)), singles)
+    for options in {}, {"reshard_after_forward": True}:
+        net, single = sharded(cg.wrap_module(Dense(), "torch"), **options), Layer(native)
+        train(net, single)
+        net.load_state_dict(net.state_dict())
+        net.unshard()
+        assert_close(net.write_back().weight[...], single.weight)
+    for job in memory, mixed_precision, draws:
+        job()
+
+
+def memory():
+    model = sharded(torch.nn.Sequential(Layer(gathering), cg.wrap_module(Dense(), "torch")))
+    gc.collect()
+    before = cg.stats()["nodes"]
+    with cg.trace() as trace:
+        result = model(wave(4, 3))
+    assert cg.stats()["nodes"] == before
+    assert sum("fully_shard" in (event.copied or "") for event in trace.events) == 2
+    result.sum().backward()
+
+
+def mixed_precision():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    layers = Layer(gathering), cg.wrap_module(Dense(), "torch")
+    model = sharded(torch.nn.Sequential(*layers), mp_policy=policy)
+    x, seed, w = wave(4, 3).bfloat16(), wave(4, 3).bfloat16(), wave(3, 3).bfloat16()
+    model(x).backward(seed)
+    x, seed, w = cg.convert((x, seed, w), "jax")
+    expected = jax.vjp(lambda v, w: body(body(x, v), w), w, w)[1](seed)
+    for weight, gradient in zip(model.parameters(), expected, strict=True):
+        assert weight.grad.dtype == torch.float32
+        assert_close(whole(weight.grad).bfloat16(), gradient)
+
+
+def draws():
+    """The backward pass sees the draws of the forward pass."""
+    noisy = cg.wrap("torch", "jax")(lambda x, w: w * np.random.rand(3, 3).astype(np.float32))
+    model = sharded(torch.nn.Sequential(Layer(noisy)))
+    np.random.seed(0)
+    model(wave(1)).backward(wave(3, 3))
+    expected = np.random.RandomState(0).rand(2, 3, 3)
+    assert_close(whole(model[0].weight.grad), wave(3, 3).numpy() * expected[0])
+    assert (np.random.rand(3, 3) == expected[1]).all()
