@@ -88,7 +88,15 @@ def on_a_line():
         [WHOLE],
         [ROWS],
     )
-    for job in second_derivatives, other_results, draws, nested_weights, tensor_parallel, refusals:
+    for job in (
+        second_derivatives,
+        edits,
+        other_results,
+        draws,
+        nested_weights,
+        tensor_parallel,
+        refusals,
+    ):
         job(mesh)
 
 
@@ -112,6 +120,16 @@ def second_derivatives(mesh):
     for layer in splitting, gathering:
         x, w = placed(wave(5, 4), mesh, [ROWS]), placed(wave(4, 3), mesh, [WHOLE])
         assert_close(curvature(layer, x, w), expected)
+
+
+def edits(mesh):
+    eager = cg.wrap("torch", "jax", sharding=RULE)(body)
+    for is_result in False, True:
+        x, w = placed(wave(4, 4), mesh, [ROWS]).detach(), placed(wave(4, 3), mesh, [WHOLE])
+        result = eager(x, w)
+        (result if is_result else x).mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
 
 
 def other_results(mesh):

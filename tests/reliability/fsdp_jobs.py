@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from dtensor_jobs import body, gathering, native, wave, whole
+from dtensor_jobs import ROWS, body, gathering, native, placed, wave, whole
 from flax import nnx
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -77,7 +77,7 @@ def run():
         net.load_state_dict(net.state_dict())
         net.unshard()
         assert_close(net.write_back().weight[...], single.weight)
-    for job in memory, mixed_precision, draws:
+    for job in memory, mixed_precision, draws, state:
         job()
 
 
@@ -114,3 +114,25 @@ def draws():
     expected = np.random.RandomState(0).rand(2, 3, 3)
     assert_close(whole(model[0].weight.grad), wave(3, 3).numpy() * expected[0])
     assert (np.random.rand(3, 3) == expected[1]).all()
+
+
+class Counting(Dense):
+    def __init__(self):
+        super().__init__()
+        self.total = nnx.BatchStat(jnp.zeros(3))
+
+    def __call__(self, x):
+        self.total[...] += x.sum(0)
+        return super().__call__(x)
+
+
+def state():
+    """It advances once, though the body runs twice, and also beside a DTensor."""
+    nets = [cg.wrap_module(Counting(), "torch") for _ in range(2)]
+    model, single = sharded(torch.nn.Sequential(nets[0])), Layer(native)
+    model(wave(4, 3)).backward(wave(4, 3))
+    x = placed(wave(4, 3), model[0].weight.device_mesh, [ROWS])
+    nets[1](x).full_tensor().backward(wave(4, 3))
+    single(wave(4, 3)).backward(wave(4, 3))
+    for net in nets:
+        assert_close([net.total, whole(net.weight.grad)], [wave(4, 3).sum(0), single.weight.grad])

@@ -8,14 +8,11 @@ import os
 import pickle
 import sys
 
-import dtensor_jobs
 import equinox as eqx
-import fsdp_jobs
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from flax import nnx
 from torch.nn.parallel import DistributedDataParallel
 
 import crossgrad as cg
@@ -82,7 +79,9 @@ class Noisy(eqx.Module):
 
 
 def draw_on_each_rank():
+    import fsdp_jobs
     import keras
+    from flax import nnx
 
     layer = keras.layers.Dropout(0.5, seed=0)
     layer.build((64,))
@@ -131,6 +130,11 @@ def join(store, rank, ranks, *jobs):
 
 
 def main(store, rank):
+    # A spawned worker imports this file, and needs none of these.
+    import dtensor_jobs
+    import fsdp_jobs
+    import torch._dynamo  # noqa: F401
+
     # A grid needs four ranks. Forking saves the imports, and is sound before JAX has its threads.
     context = multiprocessing.get_context("fork")
     grid = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from ....._core import Op
 from ....._protocol import Array
 from ....._runtime.sharding import Axes, Factors, sizes_of
 from .. import transforms
-from . import replicas
+from . import layouts, replicas
 
 
 def bind(
@@ -31,8 +30,13 @@ def bind(
     found = axes.results([x.shape for x in shards], [y.shape for y in results])
     if may_differ:
         replicas.require_agreement(op, results, [mesh.get_group(dim) for dim in repeated])
-    sizes = sizes_of(axes.inputs, shapes)
-    return [_whole(y, mesh, factors, split, sizes) for y, factors in zip(results, found)]
+    sizes, wholes = sizes_of(axes.inputs, shapes), []
+    read = [x.detach() for x in arrays if isinstance(x, DTensor) and not x.is_inference()]
+    for result, factors in zip(results, found):
+        shape = [sizes[name] if name else size for name, size in zip(factors, result.shape)]
+        layout = _layout(mesh, shape, factors, split)
+        wholes.append(layouts.whole(result, layout, None if op.copies else read))
+    return wholes
 
 
 def _mesh(op: Op, arrays: list[Array]) -> Any:
@@ -84,27 +88,25 @@ def _shard(
         is_tracked = array.requires_grad and torch.is_grad_enabled()
         if not any(name and (is_tracked or name in factors) for name in split):
             return array
-        array = DTensor.from_local(array, mesh, [Replicate()] * mesh.ndim)
-    wanted = _placements(factors, split, Replicate())
-    moves = (old != new and not old.is_replicate() for old, new in zip(array.placements, wanted))
-    is_gathered = any(moves)
-    # Each shard of the results adds to the gradient of an argument that all of them read.
-    gradient = _placements(factors, split, Partial())
-    shard = array.redistribute(mesh, wanted).to_local(grad_placements=gradient)
-    if is_gathered:
+        everywhere = [Replicate()] * mesh.ndim
+        array = layouts.whole(
+            array, layouts.Layout(mesh, array.shape, everywhere, everywhere), None
+        )
+    layout = _layout(mesh, array.shape, factors, split)
+    shard = layouts.local(array, layout)
+    if any(
+        old != new and not old.is_replicate() for old, new in zip(array.placements, layout.values)
+    ):
         op.report_gather(n, shard.nbytes)
     return shard
 
 
-def _whole(
-    shard: Array, mesh: Any, factors: Factors, split: list[str | None], sizes: dict[str, int]
-) -> Array:
-    shape = [sizes[name] if name else size for name, size in zip(factors, shard.shape)]
-    stride = tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
-    placements = _placements(factors, split, Replicate())
-    return DTensor.from_local(
-        shard.contiguous(), mesh, placements, shape=torch.Size(shape), stride=stride
-    )
+def _layout(
+    mesh: Any, shape: Sequence[int], factors: Factors, split: list[str | None]
+) -> layouts.Layout:
+    # Each shard of the results adds to the gradient of an argument that all of them read.
+    values, gradients = (_placements(factors, split, kind) for kind in (Replicate(), Partial()))
+    return layouts.Layout(mesh, shape, values, gradients)
 
 
 def _refuse_captured(op: Op, results: Sequence[Array]) -> None:
