@@ -19,7 +19,7 @@ from ... import private
 from .. import checkpointing, transforms
 
 _MODULE = "torch.distributed.fsdp"
-_WHY = "fully_shard frees it while the target may still read it. No copy outlasts its pass"
+_WHY = "fully_shard frees it while the target may still read it"
 
 
 def bind(
@@ -28,17 +28,18 @@ def bind(
     """The call's results, or `None` if none of its memory is about to be freed."""
     if op.copies or not (places := about_to_be_freed(arrays)) or not transforms.are_plain(arrays):
         return None
+    # Without this, a checkpoint cannot free a call's residuals.
+    can_free = private.saved_tensor_hooks is not None
     # A GPU's allocator keeps freed memory mapped, and what is read from it then is never used.
-    on_host = [n for n in places if arrays[n].is_cpu]
-    is_checkpointed = checkpointing.drops_saved_tensors()
+    copied = [n for n in places if arrays[n].is_cpu or not can_free]
 
     def call(*given: Array) -> tuple[Array, ...]:
-        for n in on_host:
+        for n in copied:
             op.report_copy(n, given[n].nbytes, _WHY)
-        return tuple(plain(op, [x.clone() if n in on_host else x for n, x in enumerate(given)]))
+        return tuple(plain(op, [x.clone() if n in copied else x for n, x in enumerate(given)]))
 
-    if is_checkpointed or not torch.is_grad_enabled():
-        return call(*arrays) if on_host == places else None
+    if not can_free or checkpointing.drops_saved_tensors() or not torch.is_grad_enabled():
+        return call(*arrays) if copied == places else None
     from torch.utils.checkpoint import checkpoint
 
     # The call replays every generator that it draws from, torch's too.
