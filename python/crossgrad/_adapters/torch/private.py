@@ -96,6 +96,9 @@ __getattr__ = on_first_use(
     inductor_config=lambda: essential(
         "torch._inductor", "config", lambda config: type(config.custom_should_partition_ops) is list
     ),
+    module_states=lambda: probe(
+        "torch.distributed._composable_state", "_module_state_mapping", expect.lists_module_states
+    ),
     symbolic_sizes=_symbolic_sizes,
     symbolic_kernels=lambda: probe(
         "torch._dispatch.python", "enable_python_dispatcher", expect.runs_python_kernels
