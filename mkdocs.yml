@@ -58,6 +58,7 @@ nav:
       - guides/memory.md
       - guides/compiled.md
       - guides/fusion.md
+      - guides/replay.md
       - guides/state.md
       - guides/models.md
       - guides/gradcheck.md

@@ -16,11 +16,13 @@ from replay_bodies import in_torch, wrapped
 import crossgrad as cg
 from crossgrad._runtime.replay import recording
 from support import DRJIT, JAX, TORCH, assert_close, error_text, held, ramp
+from support.drivers import Warp
 
 HAS_WARP = importlib.util.find_spec("warp") is not None
 WARP = pytest.param("warp", marks=pytest.mark.skipif(not HAS_WARP, reason="Warp is not installed"))
 PAIRS = [(JAX, "torch"), (DRJIT, "torch"), (TORCH, "cupy"), (JAX, "cupy"), (DRJIT, "cupy")]
 PAIRS += [pytest.param(source, "warp", marks=WARP.marks) for source in (TORCH, JAX)]
+PAIRS += [pytest.param(Warp("cuda"), "torch", marks=WARP.marks)]
 W = np.sin(ramp(4, 4, step=1.3)) / 2
 
 
@@ -119,6 +121,43 @@ def test_transforms(target, compiles):
             assert_close(leaves(ours(*arrays)), leaves(theirs(*arrays)))
 
 
+@pytest.mark.parametrize("target", ["cupy", WARP])
+def test_torchs_own_transforms_and_the_tape(target):
+    f, w = wrapped(TORCH, target), TORCH.array(W)
+    twice = lambda f: lambda x, w: f(f(x, w).sin(), w)
+    batched = lambda f: lambda x, w: torch.vmap(f, (0, None))(torch.stack([x, -x]), w)
+    pairs = (torch.compile(twice(f), backend="aot_eager"), twice), (batched(f), batched)
+    for n in range(3):
+        x = TORCH.array(rows(n))
+        for ours, transform in pairs:
+            expected = TORCH.derivative("reverse", transform(in_torch), x, w)
+            assert_close(TORCH.derivative("reverse", ours, x, w), expected)
+        _, pullback = cg.vjp(lambda x: f(f(x, w), w), x)
+        assert_close(pullback(x), TORCH.vjp(lambda x: in_torch(in_torch(x, w), w), x)[1](x))
+
+
+@pytest.mark.skipif(not HAS_WARP, reason="Warp is not installed")
+def test_a_warp_body_may_work_in_arrays_that_it_keeps():
+    import warp as wp
+    from warp_kernels import product, squash
+
+    inner, out = (wp.zeros((3, 4), device="cuda", requires_grad=True) for _ in range(2))
+    w = wp.array(W, device="cuda")
+
+    def body(x):
+        inner.zero_()
+        wp.launch(product, (3, 4, 4), [x, w], [inner])
+        wp.launch(squash, (3, 4), [x, inner, 0.5], [out])
+        return out
+
+    f = replayed(body, target="warp")
+    step = step_of(rollout(lambda x, _: f(x)))
+    for n, run in enumerate([step, *[jax.jit(step)] * 3]):
+        w.assign(W * (n + 1) / 3)
+        expected = step_of(rollout(native))(rows(n), W * (n + 1) / 3)
+        assert_close(leaves(run(rows(n), W))[:2], leaves(expected)[:2])
+
+
 def test_pullbacks_are_taken_in_any_order_and_again():
     f, w, seed = wrapped(JAX, "torch"), jnp.asarray(W), jnp.asarray(rows(9))
     pullbacks = [jax.vjp(f, jnp.asarray(rows(n)), w)[1] for n in range(3)]
@@ -205,6 +244,16 @@ def test_state_advances_once_a_call(target):
     f = replayed(accumulate, target=target)
     for n, run in enumerate([f, f, *[jax.jit(f)] * 3], 1):
         assert_close(run(jnp.ones(4)), np.full(4, 2.0 * n))
+
+
+def test_a_frozen_model_in_training_has_calls_of_two_shapes_outstanding():
+    found, x = {}, jnp.asarray(rows(0))
+    for route in "replay", "callback":
+        norm = torch.nn.BatchNorm1d(4).cuda().requires_grad_(False)
+        f = cg.wrap("jax", "torch", route=route)(norm)
+        gradient = jax.grad(lambda x, f=f: jnp.sin(f(x)).sum() + jnp.sin(f(x[:2] * 3)).sum())
+        found[route] = [gradient(x), gradient(2 * x), *norm.buffers()]
+    assert_close(found["replay"], found["callback"])
 
 
 def test_a_wrapped_model_trains():

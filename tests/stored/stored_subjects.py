@@ -100,6 +100,14 @@ class NnxNet(nnx.Module):
         return jnp.tanh(x @ self.w[...])
 
 
+class NnxNested(nnx.Module):
+    def __init__(self):
+        self.inner = NnxNet()
+
+    def __call__(self, x):
+        return -self.inner(x)
+
+
 class EquinoxNet(eqx.Module):
     w: jax.Array
     calls: eqx.nn.StateIndex

@@ -136,6 +136,15 @@ def test_keras_files_load(folder, tmp_path):
         assert_trains(model.layers[1], "tf")
 
 
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_a_rule_a_part_and_a_key_open(folder):
+    files = (folder / f"{name}.pickle" for name in ("ruled", "part", "key"))
+    ruled, part, key = (stored_again(pickle.loads(file.read_bytes())) for file in files)
+    assert_close(ruled(JAX.array(X), JAX.array(TRAINED)), native(TRAINED)[0])
+    assert_close(part(TORCH.array(X)), native(ORIGINAL)[0])
+    assert_same(jax.random.bits(cg.convert(key, "jax")), jax.random.bits(jax.random.key(7)))
+
+
 def test_the_current_format_names_one_module():
     found = [names_in(file.read_bytes()) for file in CURRENT.iterdir()]
     assert set().union(*found) == {"crossgrad._stored"}

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import drjit  # noqa: F401  # It must be imported before TensorFlow.
+import jax
 import stored_subjects as subjects
 import torch
 
@@ -40,6 +41,15 @@ def trained(kind, source):
     return net
 
 
+def write_newer_kinds(folder):
+    """These are younger than the folder `unversioned`."""
+    ruled = cg.wrap("jax", "torch", route="replay", sharding="batch i, i j -> batch j")
+    nested = cg.wrap_module(subjects.NnxNested(), "torch")
+    key = cg.convert(jax.random.key(7), "numpy")
+    for name, value in ("ruled", ruled(subjects.in_torch)), ("part", nested.inner), ("key", key):
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
+
+
 def write(folder):
     folder.mkdir()
     for name, wrapper in WRAPPERS.items():
@@ -52,6 +62,7 @@ def write(folder):
     model = subjects.around(trained("torch", "tf"))
     model.save(folder / "model.keras")
     model.save_weights(folder / "model.weights.h5")
+    write_newer_kinds(folder)
 
 
 if __name__ == "__main__":

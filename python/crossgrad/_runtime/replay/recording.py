@@ -64,6 +64,7 @@ class Recording(Linearization):
 
     def open(self, arena: Arena) -> Capturer:
         self._capturer = self._kind(arena, Reach(self._roots).in_use().leaves)
+        self._versions = dict(zip(map(id, self.weights), self.signature.versions(self.weights)))
         self._device_bytes = arena.device_bytes
         return self._capturer
 
@@ -121,6 +122,8 @@ class Recording(Linearization):
             raise self.refusal(str(error)) from None
         # A first run may have built something that stays.
         self.signature = Signature(self._body, self._kind.settings)
+        now = zip(self.weights, self.signature.versions(self.weights))
+        self._only_read = [x for x, version in now if self._versions.get(id(x)) == version]
         return held
 
     def graph_bytes(self) -> int:
@@ -150,10 +153,10 @@ class Recording(Linearization):
         return 0 if self.captured is None else self.captured.residual_bytes
 
     def stamp(self) -> list[object]:
-        return self.signature.versions()
+        return self.signature.versions(self._only_read)
 
     def refuse_edits(self, stamp: list[object]) -> None:
-        if stamp != self.signature.versions():
+        if stamp != self.stamp():
             raise RuntimeError(
                 f"{self._name}: an array that the body closes over has been modified by an inplace "
                 "operation since the call, and its derivative would read the new values. Take the "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import _core
@@ -35,7 +35,8 @@ class Signature:
         on_host = [] if is_model else [x for x in arrays if not is_on_gpu(x)]
         self._snapshot = found.as_read(on_host)
         self._unread = {reach.place(slot) for slot in found.unnamed()}
-        self._targets: list[Any] = [*map(target_of, self.weights)]
+        self._targets: dict[int, Any] = {id(x): target_of(x) for x in arrays}
+        self._on_host = on_host
         self._memory = self._memory_now()
 
     def serves(self, body: Body) -> bool:
@@ -48,11 +49,12 @@ class Signature:
                 return False
         return self._memory_now() == self._memory
 
-    def versions(self) -> list[object]:
-        return [target.version(x) for target, x in zip(self._targets, self.weights)]
+    def versions(self, arrays: Sequence[Any]) -> list[object]:
+        return [self._targets[id(x)].version(x) for x in arrays]
 
-    def _memory_now(self) -> list[object]:
-        return [target.memory_id(x) for target, x in zip(self._targets, self.weights)]
+    def _memory_now(self) -> object:
+        places = [self._targets[id(x)].memory_id(x) for x in self.weights]
+        return places, self.versions(self._on_host)
 
 
 def _arguments_of(body: Body) -> object:

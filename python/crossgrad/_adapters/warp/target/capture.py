@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,18 +37,19 @@ def is_for_replay(device: Any) -> bool:
     return bool(is_capturing) and isinstance(wp.get_device_allocator(device), _Allocator)
 
 
-class WarpCapturer(Capturer):
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
-        wp.init()
-        self._stream = wp.Stream(f"cuda:{self.device}", cuda_stream=self.stream)
+@functools.cache
+def _foreign_stream(device: int, handle: int) -> Any:
+    """Warp forgets a handle when any object for it goes, and later signatures get it again."""
+    return wp.Stream(f"cuda:{device}", cuda_stream=handle)
 
+
+class WarpCapturer(Capturer):
     def running(self) -> contextlib.AbstractContextManager[object]:
         return ONE_AT_A_TIME
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        stream = self._stream
+        stream = _foreign_stream(self.device, self.stream)
         with wp.ScopedStream(stream), wp.ScopedAllocator(stream.device, _Allocator(self.allocate)):
             wp.capture_begin(stream=stream, capture_mode=wp.CaptureMode.RELAXED)
             try:
