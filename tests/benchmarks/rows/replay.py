@@ -15,9 +15,9 @@ PARTICLES = RANDOM.normal(size=4096).astype("f")
 def figure(settings, steps):
     require_equal(steps)
     times = time_steps(settings, steps)
-    ours, own = times.pop("crossgrad"), times.pop("own graph")
-    others = [Baseline(name, samples, peer=name == "callback") for name, samples in times.items()]
-    return [Figure("µs", ours, [Baseline("target's own graph", own, GOAL), *others])]
+    ours, own = times["crossgrad"], times["own graph"]
+    callback = Baseline("callback", times["callback"], peer=True)
+    return [Figure("µs", ours, [Baseline("target's own graph", own, GOAL), callback])]
 
 
 def measure_chain(settings):
@@ -69,15 +69,10 @@ def measure_warp(settings):
     states = [wp.array(PARTICLES, device="cuda", requires_grad=True) for _ in range(DEPTH + 1)]
     ones = wp.ones_like(states[0], requires_grad=False)
 
-    def own(backward=True):
+    def own():
         with wp.Tape() as tape:
             for earlier, later in itertools.pairwise(states):
                 wp.launch(advance, len(later), [earlier], [later])
-        if backward:
-            back(tape)
-        return tape
-
-    def back(tape):
         for state in states:
             state.grad.zero_()
         tape.backward(grads={states[-1]: ones})
@@ -85,35 +80,12 @@ def measure_warp(settings):
     own()
     with wp.ScopedCapture() as whole:
         own()
-    with wp.ScopedCapture() as forward:
-        tape = own(backward=False)
-    with wp.ScopedCapture() as backward:
-        back(tape)
     start, read = lambda: wp.capture_launch(whole.graph), lambda _: [states[0].grad.numpy()]
     steps = {"own graph": Step(start, lambda _: wp.synchronize_device(), read)}
-    first, last, slope = (wp.to_torch(a, False) for a in (states[0], states[-1], states[0].grad))
-
-    class Bare(torch.autograd.Function):
-        """Launches Warp's own graphs, and checks nothing."""
-
-        @staticmethod
-        def forward(ctx, x):
-            first.copy_(x)
-            wp.capture_launch(forward.graph)
-            return last.clone()
-
-        @staticmethod
-        def backward(ctx, seed):
-            wp.capture_launch(backward.graph)
-            return slope.clone()
-
     x = torch.tensor(PARTICLES, device="cuda", requires_grad=True)
     seed = torch.ones_like(x)
-    bridges = {
-        route: cg.wrap("torch", "warp", route=route)(simulate) for route in ("replay", "callback")
-    }
-    bridges = {"crossgrad": bridges.pop("replay"), **bridges, "a bridge with no checks": Bare.apply}
-    for name, f in bridges.items():
+    for name, route in ("crossgrad", "replay"), ("callback", "callback"):
+        f = cg.wrap("torch", "warp", route=route)(simulate)
         start = lambda f=f: torch.autograd.grad(f(x), x, seed)
         steps[name] = Step(
             start, lambda _: torch.cuda.synchronize(), lambda g: [g[0].cpu().numpy()]

@@ -28,6 +28,10 @@ def _switches(ask: Callable[[], object], block: contextlib.AbstractContextManage
     return bool(inside and not before and not ask())
 
 
+def forbids_capture(utils: Any) -> bool:
+    return "aten._local_scalar_dense.default" in utils.FORBIDDEN_CUDAGRAPH_OPS
+
+
 def sets_versions(set_versions: Any) -> bool:
     set_versions([x := _ones()], [7])
     return bool(x._version == 7)

@@ -93,9 +93,7 @@ __getattr__ = on_first_use(
     set_versions=lambda: probe(
         "torch._C", "_autograd._unsafe_set_version_counter", expect.sets_versions
     ),
-    inductor_config=lambda: essential(
-        "torch._inductor", "config", lambda config: type(config.custom_should_partition_ops) is list
-    ),
+    inductor_utils=lambda: essential("torch._inductor", "utils", expect.forbids_capture),
     module_states=lambda: probe(
         "torch.distributed._composable_state", "_module_state_mapping", expect.lists_module_states
     ),

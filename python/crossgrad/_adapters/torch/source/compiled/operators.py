@@ -161,8 +161,8 @@ def _(*_: object) -> None:
 # As an effect, the call is never dropped, merged, reordered or recomputed.
 call.register_effect(torch.library.EffectType.ORDERED)
 # That hides its tag from Inductor, which would then capture it in a CUDA graph.
-if (config := private.inductor_config) is not None:
-    config.custom_should_partition_ops = [*config.custom_should_partition_ops, "crossgrad::call"]
+if private.inductor_utils is not None:
+    private.inductor_utils.FORBIDDEN_CUDAGRAPH_OPS |= {"with_effects"}
 # Until torch's selective checkpoints learnt of effects, their policy had the last word.
 if not hasattr(checkpoint, "_is_cacheable_effect"):
     checkpoint.SAC_IGNORED_OPS.add(torch.ops.crossgrad.call.default)
