@@ -74,6 +74,40 @@ def test_under_jit_and_vmap():
     assert_close(step(cg.wrap("jax", "warp")(two_steps)), step(native(JAX)))
 
 
+def overwrites_b(a, b):
+    wp.copy(b, mix(a, b))
+    return mix(b, a)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("body", "copy"), [(overwrites_b, None), (overwrites_b, True), (two_steps, False)]
+)
+def test_a_gradient_reaches_an_argument_through_each_of_its_copies(body, copy, batched):
+    import torch
+
+    def pulled(fn):
+        shape = (3, 4) if batched else (4,)
+        args = TORCH.array(ramp(*shape)), TORCH.array(ramp(4, start=-1))
+        out, pullback = TORCH.vjp(torch.vmap(fn, (0, None)) if batched else fn, *args)
+        return out, pullback(TORCH.array(ramp(*shape, start=2)))
+
+    wrapped = cg.wrap("torch", "warp", copy=copy)(body)
+    for _ in range(2):
+        assert_close(pulled(wrapped), pulled(native(TORCH)))
+
+
+def test_a_backward_pass_launches_only_the_adjoints_of_the_body(monkeypatch):
+    args = TORCH.array(ramp(4)), TORCH.array(ramp(4, start=-1))
+    wrapped = cg.wrap("torch", "warp")(lambda a, b: (mix(a, b), mix(b, a)))
+    _, pullback = TORCH.vjp(wrapped, *args)
+    steps, backward = [], wp.Tape.backward
+    monkeypatch.setattr(wp.Tape, "backward", lambda tape: steps.append(backward(tape)))
+    monkeypatch.delattr(wp, "map")
+    pullback(args)
+    assert len(steps) == 2
+
+
 def test_only_the_second_argument_is_tracked():
     a, b = TORCH.array(ramp(4)), TORCH.array(ramp(4, start=-1))
     wrapped = cg.wrap("torch", "warp")(two_steps)

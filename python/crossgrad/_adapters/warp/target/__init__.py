@@ -16,7 +16,7 @@ from ..private import require_attributes
 from ..structs import is_struct_type
 from .effects import plain
 from .history import memory_of
-from .interception import install, reporting_to
+from .interception import current_recording, install, reporting_to
 from .recording import Recording
 from .saving import saver
 
@@ -65,9 +65,16 @@ class WarpTarget(Target):
         return next((memory_of(part).root.ptr for part in plain(array)), id(array))
 
     def clone(self, array: Any) -> Any:
-        clone = shaped_like(wp.clone(array), array)
+        recording = current_recording()
+        if recording is not None and recording.replaces(array):
+            with reporting_to(None, is_deaf=True):
+                clone = wp.clone(array, requires_grad=False)
+                clone.requires_grad = array.requires_grad
+            recording.replace(array, clone)
+        else:
+            clone = wp.clone(array)
         setattr(clone, _OWN_COPY, True)
-        return clone
+        return shaped_like(clone, array)
 
     def differs(self, clone: Any, original: Any) -> bool:
         # Nothing would reveal a write in a later call, so a body that got a copy always gets one.

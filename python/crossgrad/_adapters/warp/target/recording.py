@@ -23,6 +23,7 @@ from .history import (
     History,
     Memory,
     Saved,
+    Span,
     alias,
     before_write,
     known_memory,
@@ -69,6 +70,8 @@ class Recording:
         """Per memory that depends on a tracked argument: an array over it with its gradient."""
         self._lent: dict[Memory, Any] = {}
         self._gradients = {id(array.grad): array.grad for array in inputs if array.requires_grad}
+        self._copies: dict[int, Any] = dict.fromkeys(map(id, plain(*inputs)))
+        """Per input: the copy that the body got in its place, if any."""
         self._written: set[Memory] = set()
         self._left_warp = self._saw_capture = False
         self._read: dict[Memory, set[tuple[int, int]]] = {}
@@ -126,6 +129,19 @@ class Recording:
                 "wp.clone(array, requires_grad=False) to make its result a constant."
             )
         return result
+
+    def replaces(self, array: Any) -> bool:
+        """Whether `replace` takes this array: an input, before the body has done anything."""
+        return not self._history.entries and self._copies.get(id(array), array) is None
+
+    def replace(self, array: Any, copy: Any) -> None:
+        """Lets a copy collect an input's gradient. Taping it would cost more than most kernels."""
+        self._copies[id(array)] = copy
+        self._written.add(memory := memory_of(copy))
+        if copy.requires_grad:
+            self._gradients[id(copy.grad)] = copy.grad
+        if self.depends(array):
+            self._carriers[memory] = copy
 
     def _refuse_reuse(self, effect: Effect) -> None:
         for array in filter(self.depends, effect.reads):
@@ -245,22 +261,34 @@ class Recording:
         ]
         self._check(outputs, [position for position, _, _ in seeded])
         seeds = [(self.tracked(output), cotangent) for _, output, cotangent in seeded]
+        filled: list[Span] = []
+        reached = {memory_of(output) for _, output, _ in seeded}
         self._zero()
         try:
-            for count, (output, cotangent) in enumerate(s for s in seeds if s[0].requires_grad):
+            for output, cotangent in (seed for seed in seeds if seed[0].requires_grad):
                 gradient = output.grad.view(scalar_type(output))
-                if count == 0:
-                    gradient.assign(cotangent)
-                else:  # It may share memory with an earlier output.
+                if any(overlap(span(gradient), part) for part in filled):
                     wp.map(wp.add, gradient, cotangent, out=gradient)
+                else:
+                    gradient.assign(cotangent)
+                filled.append(span(gradient))
             with self._history.rewinding() as steps:
                 for step in steps:
+                    reached |= step.reads
                     if step.adjoints and step.effect.has_adjoint:
                         self._tape.launches = step.adjoints
                         self._tape.backward()
-            return [None if x is None else shaped_like(wp.clone(x.grad), x) for x in inputs]
+            return [None if x is None else self._gradient(x, reached) for x in inputs]
         finally:
             self._zero()
+
+    def _gradient(self, array: Any, reached: set[Memory]) -> Any:
+        copy = self._copies.get(id(array))
+        gradient = wp.clone((array if copy is None else copy).grad)
+        # The body may have got the input too: with copy=False, or for a later row of a batch.
+        if copy is not None and (memory_of(array) in reached or memory_of(copy) not in reached):
+            wp.map(wp.add, gradient, array.grad, out=gradient)
+        return shaped_like(gradient, array)
 
     def _check(self, outputs: Sequence[Any], seeded: Sequence[int]) -> None:
         if self._blind_spot is not None:
