@@ -138,7 +138,7 @@ class Operation(pytensor.graph.Op):
         ]
         results = [np.array(result, order="C") for result in site.run(arrays)]
         for position, (y, result) in enumerate(zip(node.outputs, results)):
-            if not y.type.is_super(pt.TensorType(result.dtype.name, result.shape)):
+            if not _admits(y.type, result.dtype, result.shape):
                 raise ValueError(
                     f"{self.op.name}: result {position} is {result.dtype} of shape {result.shape}, "
                     f"but the graph was built for {y.type}. Its rank and dtype must not change, "
@@ -200,6 +200,12 @@ class Derivative(Operation):
     def perform(self, node: Any, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
         for cell, result in zip(storage, self._run(self._site, node, inputs)):
             cell[0] = result
+
+
+@functools.lru_cache(1024)
+def _admits(kind: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
+    """Cached, since making a type takes as long as a small body does."""
+    return bool(kind.is_super(pt.TensorType(dtype.name, shape)))
 
 
 def _or_disconnected(found: Derivatives, count: int) -> list[Array]:
