@@ -104,7 +104,7 @@ lint: $(VENV)/.installed-full extension
 docs: $(call needs,docs)
 	PATH="$(BIN):$$PATH" $(PYTHON) -m mkdocs build --strict $(ARGS)
 
-bench: $(call needs,full,extension)
+bench: $(call needs,full zoo,extension)
 	$(RUN) tests/benchmarks/run.py $(ARGS)
 
 bench-against: $(call needs,full,extension)

@@ -50,6 +50,7 @@ nav:
       - start/install.md
       - start/tutorial.md
       - start/examples.md
+      - start/gallery.md
       - start/migrating.md
       - start/limits.md
   - Guides:

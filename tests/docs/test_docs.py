@@ -68,6 +68,15 @@ def test_the_named_source_files_exist():
     assert missing == []
 
 
+def test_the_gallery_quotes_its_programs():
+    page = ROOT / "docs" / "start" / "gallery.md"
+    entries = re.findall(r"\]\(([\w./]+\.py)\).*?```py\n(.*?)```", text_of(page), re.DOTALL)
+    assert len(entries) == len(list((ROOT / "docs" / "gallery").glob("*.py")))
+    for path, quoted in entries:
+        program = text_of(page.parent / path)
+        assert [line for line in quoted.splitlines() if line.strip() not in program] == []
+
+
 def test_the_readme_lists_every_page():
     readme = text_of(README)
     assert [path_of(page) for page in PAGES[1:] if f"({path_of(page)})" not in readme] == []

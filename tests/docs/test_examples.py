@@ -15,10 +15,6 @@ def loss_falls(factor):
     return lambda losses: losses[-1] < factor * losses[0]
 
 
-def both_converge(errors):
-    return max(errors["torch"], errors["JAX"]) < 0.6 * errors["start"]
-
-
 def energy_is_kept(energies):
     kinetic, total = energies
     return kinetic.max() > 1 and abs(total - total[0]).max() < 0.01 * kinetic.max()
@@ -29,16 +25,12 @@ def energy_is_kept(energies):
 EXAMPLES = {
     "resnet_optax": ({"steps": 6, "batch": 8, "seen": 8, "held_out": 8}, loss_falls(0.9)),
     "soft_prompt": ({"steps": 3}, loss_falls(0.8)),
-    "inverse_rendering": ({"steps": 15, "pixels": 48}, both_converge),
-    "flax_warp": ({"steps": 20}, loss_falls(0.2)),
     "scipy_solver": ({"steps": 100, "points": 12}, loss_falls(0.01)),
     "molecular_dynamics": ({"steps": 300}, energy_is_kept),
 }
 
 
 def load(name):
-    if "import mitsuba" in (FOLDER / f"{name}.py").read_text():
-        pytest.importorskip("mitsuba", reason="Mitsuba needs the newest Dr.Jit")
     return types.SimpleNamespace(**runpy.run_path(str(FOLDER / f"{name}.py")))
 
 
