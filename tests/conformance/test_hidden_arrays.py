@@ -153,6 +153,21 @@ def test_weights_that_a_nested_body_closes_over_are_trained(solver):
             net.weight -= 0.1 * gradients[0][1]
 
 
+def test_weights_that_a_nested_fused_body_closes_over_are_trained():
+    torch = TORCH.module
+    torch.manual_seed(0)
+    net = torch.nn.Linear(3, 3, device=TORCH.device)
+    field = cg.wrap("jax", "torch", route="fused")(lambda y: net(y).tanh())
+    solve = cg.wrap("torch", "jax")(SOLVERS["jitted"](field))
+    start, seed = TORCH.array(X), TORCH.array(ramp(3, start=-1, step=0.9))
+    for _ in range(2):
+        results = solve(start), unrolled(lambda y: net(y).tanh(), start)
+        found = [[y, *torch.autograd.grad(y, list(net.parameters()), seed)] for y in results]
+        assert_close(*found)
+        with torch.no_grad():
+            net.weight -= 0.1 * found[0][1]
+
+
 def test_a_nested_gradient_reaches_the_weights_at_second_order_alone():
     torch = TORCH.module
     weight = TORCH.array(X + 1).requires_grad_()

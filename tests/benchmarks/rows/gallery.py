@@ -7,6 +7,8 @@ from harness import Baseline, Figure, Row, Step, require_equal, time_steps
 
 TWINS = pathlib.Path(__file__).parents[2] / "zoo" / "twins.py"
 OURS = "crossgrad"
+# torch's idle threads would spin, and so take the cores from the other framework's.
+ENVIRONMENT = ("OMP_WAIT_POLICY", "passive"), ("TQDM_DISABLE", "1")
 IN_32_BITS = ["mjx_policy", "warp_policy", "lora_optax", "mitsuba_textures"]
 IN_64_BITS = ["neural_ode", "numpyro_decoder", "pymc_decoder"]
 
@@ -25,7 +27,7 @@ def measure(settings, name):
 
 
 def row(name):
-    environment = ("JAX_ENABLE_X64", str(name in IN_64_BITS)), ("TQDM_DISABLE", "1")
+    environment = *ENVIRONMENT, ("JAX_ENABLE_X64", str(name in IN_64_BITS))
     return Row(f"gallery/{name}", measure, (name,), ("cpu",), environment)
 
 
