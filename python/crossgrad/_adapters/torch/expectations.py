@@ -29,7 +29,7 @@ def _switches(ask: Callable[[], object], block: contextlib.AbstractContextManage
 
 
 def forbids_capture(utils: Any) -> bool:
-    return "aten._local_scalar_dense.default" in utils.FORBIDDEN_CUDAGRAPH_OPS
+    return "aten._local_scalar_dense" in utils.FORBIDDEN_CUDAGRAPH_OPS
 
 
 def sets_versions(set_versions: Any) -> bool:
