@@ -60,8 +60,20 @@ class Capturer:
         """Those of the process that decide which kernels run, as a comparable value."""
         return None
 
+    @staticmethod
+    def layout(array: Array) -> object:
+        """How a graph reads an array's memory, as far as that can change in place."""
+        return getattr(array, "shape", None)
+
     def running(self) -> contextlib.AbstractContextManager[object]:
         """A block for a pass's trials and its capture."""
+        return contextlib.nullcontext()
+
+    def trying(self, is_first: bool) -> contextlib.AbstractContextManager[object]:
+        """A block around a trial. A `FusionError` at its end says why the pass cannot be replayed.
+
+        The results of a pass's first trial are not used.
+        """
         return contextlib.nullcontext()
 
     def capturing(self) -> contextlib.AbstractContextManager[object]:

@@ -13,11 +13,13 @@ from ..._core import Arena, Body, Capture, framework_of
 from ..._protocol import Linearization
 from ..._protocol.fusion import FusionError
 from ..._protocol.replay import Capturer
-from .. import reach
+from .. import reach, registry
+from ..contents import CACHED, table_of
 from ..fusion import blame, check
 from ..reach import Reach
-from ..restorers import is_array, random_state, saved, set_random_state
+from ..restorers import LARGE, is_array, is_large, random_state, saved, set_random_state
 from ..second_runs import Sandbox
+from ..spelling import PACKAGE
 from .signature import Signature, roots_of
 
 MOST_SIGNATURES = 64
@@ -31,18 +33,16 @@ _kept: weakref.WeakSet[Recording] = weakref.WeakSet()
 class Recording(Linearization):
     """It also stands for the target's linearization in the node of each replayed run."""
 
-    shares_outputs = selective = is_reused = False
+    shares_outputs = selective = is_reused = _is_tried = False
     captured: Capture | None = None
     _capturer: Capturer
 
     def __init__(self, body: Body, siblings: list[Recording]) -> None:
         self._body, self._name, self._siblings = body, body.name, siblings
         self._roots, self._draws = roots_of(body), False
-        try:
+        with self._refusing():
             self._kind = body.framework.adapter.target.capturer()
-        except FusionError as error:
-            raise self.refusal(str(error)) from None
-        self.signature = Signature(body, self._kind.settings)
+        self.signature = Signature(body, self._kind)
 
     @property
     def weights(self) -> list[Any]:
@@ -63,7 +63,9 @@ class Recording(Linearization):
             )
 
     def open(self, arena: Arena) -> Capturer:
-        self._capturer = self._kind(arena, Reach(self._roots).in_use().leaves)
+        # The collector cannot see who holds the capturer, so that must not lead back to the graphs.
+        leaves = Reach(self._roots).in_use().leaves
+        self._capturer = self._kind(arena, [x for x in leaves if not _is_ours(x)])
         self._versions = dict(zip(map(id, self.weights), self.signature.versions(self.weights)))
         self._device_bytes = arena.device_bytes
         return self._capturer
@@ -71,12 +73,18 @@ class Recording(Linearization):
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         with _capturing, self._capturer.running():
+            self._is_tried = False
             yield
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        with Sandbox(roots=self._roots) as box:
-            yield
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._capturer.trying(not self._is_tried))
+            with Sandbox(roots=self._roots) as box:
+                yield
+            with self._refusing():
+                stack.close()
+        self._is_tried = True
         self._draws = box.notes.draws or not all(map(is_array, box.restored))
 
     @contextlib.contextmanager
@@ -84,12 +92,16 @@ class Recording(Linearization):
         """No kernel runs here, so only what Python has changed must be undone."""
         found, before = Reach(self._roots), random_state()
         generators = saved(x for x in found.snapshot.leaves if _may_draw(x))
+        caches = saved(x for x in found.snapshot.leaves if type(x) is CACHED)
+        on_host = saved(x for x in self.signature.on_host if not is_large(x, LARGE))
         # A collection may free the memory of other graphs, which no capture survives.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
             with self._capturer.capturing():
                 yield
+        except FusionError as error:
+            raise self.refusal(str(error)) from None
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
             raise self.refusal(
@@ -104,6 +116,11 @@ class Recording(Linearization):
             changes = [slot for slot in found.snapshot.changes() if not reach.is_bookkeeping(slot)]
             # A kernel that the run has compiled must stay loaded.
             self._capturer.kept += [value for _, _, value in reach.assign(changes)]
+            # An array that was cached here has no values yet.
+            for cached, forget in caches:
+                self._capturer.kept += table_of(cached).values()
+                forget()
+            has_written = [restore() for _, restore in on_host]
             has_drawn = [restore() for _, restore in generators] + [random_state() != before]
             set_random_state(before)
         if any(has_drawn):
@@ -111,17 +128,20 @@ class Recording(Linearization):
                 "it draws random numbers on the host, which a graph would repeat",
                 "pass them as an argument",
             )
+        if any(has_written):
+            raise self.refusal(
+                "it writes to an array on the host, which a graph would leave out",
+                "keep that on the GPU",
+            )
 
     def graph(self) -> tuple[int, Callable[[int], object] | None]:
         return self._capturer.graph, self._capturer.launcher() if self._draws else None
 
     def settle(self, run: Linearization | None) -> list[tuple[int, int]]:
-        try:
+        with self._refusing():
             held = self._capturer.settle(run)
-        except FusionError as error:
-            raise self.refusal(str(error)) from None
         # A first run may have built something that stays.
-        self.signature = Signature(self._body, self._kind.settings)
+        self.signature = Signature(self._body, self._kind)
         now = zip(self.weights, self.signature.versions(self.weights))
         self._only_read = [x for x, version in now if self._versions.get(id(x)) == version]
         return held
@@ -167,12 +187,25 @@ class Recording(Linearization):
         error = blame.refusal(cause, line, remedy)
         return FusionError(f'{self._name} cannot take route="replay": {error}')
 
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except FusionError as error:
+            raise self.refusal(str(error)) from None
+
     def mismatch(self) -> FusionError:
         return self.refusal(
             "its graph gives other results than a real run. Some of its work may be on another "
-            "stream than the current one, or it may draw from a generator that a graph cannot move",
-            "if it is only sensitive to rounding, call crossgrad.set_fusion_check(False)",
+            "stream than the current one, it may draw from a generator that a graph cannot move, "
+            "or it may pick other kernels under capture",
+            "if only its rounding or its choice of kernels differs, call "
+            "crossgrad.set_fusion_check(False)",
         )
+
+
+def _is_ours(leaf: object) -> bool:
+    return registry.package_of(type(leaf)) == PACKAGE or hasattr(type(leaf), "_crossgrad_reaches")
 
 
 def _may_draw(leaf: object) -> bool:

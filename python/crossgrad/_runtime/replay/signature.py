@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ... import _core
 from ..._core import Body
-from ..._protocol.replay import is_on_gpu
+from ..._protocol.replay import Capturer, is_on_gpu
 from .. import reach
 from ..reach import Reach
 from ..restorers import target_of
@@ -23,24 +23,25 @@ def roots_of(body: Body) -> list[object]:
 class Signature:
     """Its `weights` are the arrays on a GPU that the body can reach, and that are read in place."""
 
-    def __init__(self, body: Body, settings: Callable[[], object]) -> None:
-        self._settings = settings
-        self._given = body.settings, settings()
+    def __init__(self, body: Body, kind: type[Capturer]) -> None:
+        self._kind = kind
+        self._given = body.settings, kind.settings()
         self._arguments = None if body.is_plain else _arguments_of(body)
         found = Reach(roots_of(body))
         arrays = [x for x in found.in_use().leaves if (by := _core.framework_of(x)) and by.mutable]
         self.weights = [*filter(is_on_gpu, arrays)]
-        # A model's own weights are not read: it is given others.
-        is_model = hasattr(body.function, "_crossgrad_stand_ins")
-        on_host = [] if is_model else [x for x in arrays if not is_on_gpu(x)]
+        self._targets: dict[int, Any] = {id(x): target_of(x) for x in arrays}
+        on_host = [x for x in arrays if not is_on_gpu(x)]
+        if hasattr(body.function, "_crossgrad_stand_ins"):
+            # A model's own parameters are not read: it is given others.
+            on_host = [x for x in on_host if not self._targets[id(x)].is_trainable(x)]
         self._snapshot = found.as_read(on_host)
         self._unread = {reach.place(slot) for slot in found.unnamed()}
-        self._targets: dict[int, Any] = {id(x): target_of(x) for x in arrays}
-        self._on_host = on_host
+        self.on_host = on_host
         self._memory = self._memory_now()
 
     def serves(self, body: Body) -> bool:
-        if (body.settings, self._settings()) != self._given:
+        if (body.settings, self._kind.settings()) != self._given:
             return False
         if not _is_same(None if body.is_plain else _arguments_of(body), self._arguments, set()):
             return False
@@ -54,7 +55,7 @@ class Signature:
 
     def _memory_now(self) -> object:
         places = [self._targets[id(x)].memory_id(x) for x in self.weights]
-        return places, self.versions(self._on_host)
+        return places, [*map(self._kind.layout, self.weights)], self.versions(self.on_host)
 
 
 def _arguments_of(body: Body) -> object:
@@ -78,8 +79,10 @@ def _is_same(left: Any, right: Any, seen: set[tuple[int, int]]) -> bool:
     elif dataclasses.is_dataclass(cls):
         parts = [[getattr(x, f.name, None) for f in dataclasses.fields(cls)] for x in (left, right)]
     elif reach.opening_of_type(cls)[:3] == ("object", (), ("__dict__",)) and not callable(left):
-        parts = [[vars(left)], [vars(right)]]
+        parts = [[], []]
     else:
         return cls.__hash__ is not None and (left == right) is True
     seen.add((id(left), id(right)))
+    # An instance may have attributes beside its items or fields.
+    parts = [[*part, getattr(x, "__dict__", None)] for part, x in zip(parts, (left, right))]
     return len(parts[0]) == len(parts[1]) and all(_is_same(a, b, seen) for a, b in zip(*parts))
