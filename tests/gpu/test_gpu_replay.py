@@ -158,6 +158,31 @@ def test_a_warp_body_may_work_in_arrays_that_it_keeps():
         assert_close(leaves(run(rows(n), W))[:2], leaves(expected)[:2])
 
 
+def test_forward_mode_through_a_custom_function():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, seed):
+            return 2 * ctx.saved_tensors[0] * seed
+
+    f = replayed(Square.apply)
+    for n in range(2):
+        x, tangent = jnp.asarray(rows(n)), jnp.asarray(rows(7))
+        assert_close(jax.jvp(f, (x,), (tangent,)), [x * x, 2 * x * tangent])
+
+
+def test_an_entry_of_a_table_on_the_host_is_never_stale():
+    table, x = np.ones(10_000), jnp.asarray(rows(0))
+    f = replayed(lambda x: x * float(table[1234]))
+    for value in 2, 3:
+        table[1234] = value
+        assert_close(f(x), x * value)
+
+
 def test_pullbacks_are_taken_in_any_order_and_again():
     f, w, seed = wrapped(JAX, "torch"), jnp.asarray(W), jnp.asarray(rows(9))
     pullbacks = [jax.vjp(f, jnp.asarray(rows(n)), w)[1] for n in range(3)]

@@ -198,7 +198,10 @@ class Reach:
             *self._roots.values(),
             *[ENVIRONMENT] * bool(self.users_names & {"environ", "getenv"}),
         ]
-        memory = [*contents.of_arrays(arrays), *contents.glimpses(arrays)]
+        memory = [
+            *contents.of_arrays(arrays, contents.LARGEST_ARGUMENT),
+            *contents.glimpses(arrays),
+        ]
         return Snapshot(roots, FULL, [*self._held(self._namespaces()), *memory], self.unused())
 
     def in_use(self) -> Snapshot:

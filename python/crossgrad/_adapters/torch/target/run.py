@@ -220,6 +220,8 @@ class TorchRun(Linearization):
         seeds = [make(output) if output.requires_grad else None for output in outputs]
         gradients = _pull(outputs, inputs, seeds, [t is not None for t in tangents], True)
         results = _pull(gradients, seeds, tangents, [p is not None for p in seeds], create_graph)
+        # A graph can read no value, and its trial has had this check.
+        verify = verify and not (outputs[0].is_cuda and torch.cuda.is_current_stream_capturing())
         if verify and not _is_adjoint(gradients, tangents, seeds, results):
             raise NotImplementedError(
                 f"{self.body.name}: an autograd.Function in the body has a backward that torch "
