@@ -16,7 +16,7 @@ import sys
 import harness
 from harness import Settings
 
-NOT_OURS = {"own", "peer", "empty", "torch", "pass"}
+NOT_OURS = {"own", "peer", "empty", "torch", "pass", "bare"}
 """The sides in which crossgrad has no part."""
 
 

@@ -5,6 +5,7 @@ from workloads import Direction, Workload, normal
 
 FEW, MANY = 10, 1000
 BUDGET = 10.0
+OVER_OWN = 2.5
 
 
 def with_leaves(count):
@@ -30,7 +31,7 @@ def measure(settings):
 
     baselines = [
         Baseline(peer, per_leaf("peer"), 1, peer=True),
-        Baseline("target's own", per_leaf("own")),
+        Baseline("target's own", per_leaf("own"), OVER_OWN),
         Baseline("budget", [BUDGET] * settings.rounds, 1),
     ]
     return [Figure("µs", per_leaf("crossgrad"), baselines, "per leaf")]
