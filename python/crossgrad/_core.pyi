@@ -23,6 +23,7 @@ __all__ = [
     "Buffer",
     "Capture",
     "DrJit",
+    "DrJitCall",
     "Framework",
     "Function",
     "Graph",
@@ -32,9 +33,11 @@ __all__ = [
     "Profile",
     "Recipe",
     "Samples",
+    "Shortcut",
     "Site",
     "Snapshot",
     "Spec",
+    "TorchCall",
     "Tracked",
     "Tree",
     "__version__",
@@ -49,6 +52,8 @@ __all__ = [
     "set_cuda_ordering",
     "set_key_finder",
     "set_residual_budget",
+    "set_shortcuts",
+    "shortcut",
     "shut_down",
     "stats",
     "write_bytes",
@@ -275,6 +280,8 @@ class Body:
     def ordered(self) -> bool: ...
     def constant(self, input: int, spec: Spec, device: _Device) -> Array | None:
         """A copy of an input, if the caller is being traced and knows its value."""
+    def keep_program(self, active: Sequence[bool], program: Callable[..., Any]) -> None:
+        """Leaves a forward pass for the shortcut, which runs it for this nesting and mask."""
     @property
     def is_plain(self) -> bool:
         """Whether calls that share `plan` can differ in nothing but their arrays."""
@@ -582,6 +589,39 @@ class Function:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Op, list[Array]]: ...
 
 @final
+class Shortcut:
+    """What an adapter's part returns from `_shortcut`: its common cases, in Rust."""
+
+def shortcut(name: str, /, **entries: object) -> Shortcut | None:
+    """`None` if one of the entry points is. The fields of a struct in `quick/` name them."""
+
+def set_shortcuts(on: bool) -> None:
+    """Lets a test compare the shortcuts with the full route."""
+
+@final
+class TorchCall:
+    """A run that the shortcut has put into torch's graph, as `ctx.call`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: TorchCall, /, *arrays: Array) -> tuple[Array, ...]: ...
+    @staticmethod
+    def backward(ctx: Any, /, *cotangents: Array | None) -> tuple[Array | None, ...]:
+        """Calls `ctx.apply_fully` for all but a plain pass."""
+    @property
+    def op(self) -> Op: ...
+    def parts(self) -> tuple[Node, list[tuple[Any, int]]] | None:
+        """The node, and each input's storage and address, unless they are released."""
+    def release(self) -> None: ...
+
+@final
+class DrJitCall:
+    """A run that the shortcut has put into Dr.Jit's graph."""
+
+    def take_values(self) -> list[Array]: ...
+    def push(self, operation: Any) -> None: ...
+    def pull(self, operation: Any) -> None: ...
+
+@final
 class DrJit:
     """Works on Dr.Jit's tensors through its C++ API. The adapter has a public twin of each part."""
 
@@ -599,7 +639,6 @@ class DrJit:
         `kinds` has each differentiable type of float tensor, its dtype and whether it is on a GPU.
         """
     def flags(self) -> int: ...
-    def export(self, array: Array) -> Buffer | None: ...
     def pin(self, tensor: Array) -> Array: ...
     def tidy(self) -> None: ...
     def sweep(self) -> None: ...

@@ -10,6 +10,7 @@ CRATES = Path(__file__).resolve().parents[2] / "crates"
 RELATIVE = ("crate", "super", "self")
 LAYERS = [
     {"api"},
+    {"quick"},
     {"compiled", "engine", "drjit"},
     *({name} for name in ["op", "call", "reach", "tree", "framework", "array", "trace", "py"]),
 ]

@@ -29,6 +29,7 @@ CHANGES = {
     "_len_torch_dispatch_stack": lambda _: lambda: 0,
     "_top_saved_tensors_default_hooks": lambda _: lambda ignore: None,
     "_is_fwd_grad_enabled": lambda _: lambda: True,
+    "get_eval_frame_callback": lambda _: lambda: None,
     "_add_batch_dim": lambda add: lambda x, dim, level: add(x, dim + 1, level),
     "autograd.forward_ad": lambda module: types.SimpleNamespace(**vars(module)),
     "TFE_Py_TapeSetIsEmpty": lambda _: lambda: True,

@@ -21,6 +21,28 @@ pub fn lent() -> usize {
     LENT.load(Relaxed)
 }
 
+/// A tensor that a consumer reads with no managed tensor. It counts and ends as other loans do.
+pub struct Lent(Option<Tensor>);
+
+impl Lent {
+    pub fn new(tensor: Tensor) -> Self {
+        LENT.fetch_add(1, Relaxed);
+        Self(Some(tensor))
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(take_back);
+    }
+}
+
+fn take_back(mut tensor: Tensor) {
+    tensor.users = None;
+    LENT.fetch_sub(1, Relaxed);
+    release::enqueue(tensor);
+}
+
 /// A producer's managed tensor, which is deleted on drop.
 enum Foreign {
     Legacy(NonNull<DLManagedTensor>),
@@ -192,8 +214,5 @@ pub fn lend<M: Managed>(tensor: Tensor) -> NonNull<M> {
 /// `managed` must come from [`lend`], and must not be used again.
 pub unsafe extern "C" fn end_loan<M: Managed>(managed: *mut M) {
     // SAFETY: `lend` leaked this box, whose first field `managed` points to.
-    let mut loan = unsafe { Box::from_raw(managed.cast::<Loan<M>>()) };
-    loan.tensor.users = None;
-    LENT.fetch_sub(1, Relaxed);
-    release::enqueue(loan.tensor);
+    take_back(unsafe { Box::from_raw(managed.cast::<Loan<M>>()) }.tensor);
 }

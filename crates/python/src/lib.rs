@@ -3,6 +3,8 @@
 
 mod api;
 
+mod quick;
+
 mod compiled;
 
 mod engine;

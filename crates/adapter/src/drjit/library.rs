@@ -12,6 +12,11 @@ use crate::{Device, Layout, Spec, Tensor};
 
 /// `VarState::Evaluated`
 pub const EVALUATED: u32 = 4;
+const LLVM: u32 = 2;
+/// The names and values of `JitBackend`.
+pub const BACKENDS: [(&str, u32); 2] = [("LLVM", LLVM), ("CUDA", 1)];
+
+type Task = unsafe extern "C" fn(*mut c_void);
 
 macro_rules! library {
     ($($name:ident = $symbol:literal ($($argument:ty),*) $(-> $result:ty)?;)*) => {
@@ -44,6 +49,13 @@ library! {
     is_zero = "_Z23jit_var_is_zero_literalj"(u32) -> c_int;
     references = "_Z11jit_var_refj"(u32) -> u32;
     retain = "_Z20jit_var_inc_ref_implj"(u32) -> u32;
+    map = "_Z15jit_var_mem_map10JitBackend7VarTypePvmi"(u32, u32, *mut c_void, usize, c_int) -> u32;
+    has_backend = "_Z15jit_has_backend10JitBackend"(u32) -> c_int;
+    scope = "_Z9jit_scope10JitBackend"(u32) -> u32;
+    new_scope = "_Z13jit_new_scope10JitBackend"(u32) -> u32;
+    after_kernels = "_Z21jit_enqueue_host_func10JitBackendPFvPvES0_"(u32, Task, *mut c_void);
+    is_tracked = "_Z15ad_grad_enabledm"(u64) -> c_int;
+    retain_node = "_Z19ad_var_inc_ref_implm"(u64) -> u64;
     release = "_Z19ad_var_dec_ref_implm"(u64);
     copy = "_Z11ad_var_copym"(u64) -> u64;
     grad = "_Z7ad_gradmb"(u64, bool) -> u32;
@@ -59,10 +71,45 @@ impl Library {
         unsafe { (self.flags)() }
     }
 
+    /// This thread's scope on each backend that has started. With `fresh`, it starts new ones.
+    pub fn scopes(&self, fresh: bool) -> [Option<u32>; 2] {
+        let scope = if fresh { self.new_scope } else { self.scope };
+        // SAFETY: both throw only without the backend.
+        BACKENDS.map(|(_, each)| unsafe { ((self.has_backend)(each) != 0).then(|| scope(each)) })
+    }
+
     /// # Safety
     /// The variable must stay alive for `'a`.
     pub unsafe fn variable<'a>(&'static self, index: u64) -> Option<Variable<'a>> {
         (index as u32 != 0).then_some(Variable { library: self, index, alive: PhantomData })
+    }
+
+    /// A variable of the LLVM backend over `memory`, if that is dense host memory that fits one.
+    ///
+    /// # Safety
+    /// The backend must have started, `code` must be the `VarType` of the memory's dtype, and the
+    /// memory must outlive the variable and the kernels that read it.
+    pub(super) unsafe fn map(&'static self, memory: &Tensor, code: u32) -> Option<Reference> {
+        let size = memory.spec().elements();
+        let fits = memory.device() == Device::Host && (1..=u32::MAX as usize).contains(&size);
+        // SAFETY: only a size past 32 bits would throw, and the new reference is ours.
+        (fits && memory.is_dense()).then(|| unsafe {
+            self.adopt((self.map)(LLVM, code, memory.address() as _, size, 0).into())
+        })
+    }
+
+    /// Drops `payload` on any thread, once the LLVM kernels that are queued now have run.
+    pub(super) fn drop_after_kernels<T: Send>(&self, payload: T) {
+        unsafe extern "C" fn task<T>(payload: *mut c_void) {
+            // SAFETY: this is the box from below, and Dr.Jit runs a task once.
+            drop(unsafe { Box::from_raw(payload.cast::<T>()) });
+        }
+        // SAFETY: it throws only without the backend, which has waited for its kernels by then.
+        unsafe {
+            if (self.has_backend)(LLVM) != 0 {
+                (self.after_kernels)(LLVM, task::<T>, Box::into_raw(Box::new(payload)).cast());
+            }
+        }
     }
 
     /// # Safety
@@ -94,6 +141,24 @@ impl Variable<'_> {
     pub fn is_evaluated(self) -> bool {
         // SAFETY: the variable is alive.
         unsafe { (self.library.state)(self.values()) == EVALUATED }
+    }
+
+    /// Whether it is the constant zero.
+    pub fn is_zero(self) -> bool {
+        // SAFETY: the variable is alive.
+        unsafe { (self.library.is_zero)(self.values()) != 0 }
+    }
+
+    /// Whether it has a node, and this thread has not suspended that.
+    pub fn is_tracked(self) -> bool {
+        // SAFETY: the variable is alive.
+        self.index >> 32 != 0 && unsafe { (self.library.is_tracked)(self.index) != 0 }
+    }
+
+    /// Another reference to its values, and to its node if that is tracked.
+    pub fn retained(self) -> Reference {
+        // SAFETY: the variable is alive, and the result is a new reference.
+        unsafe { self.library.adopt((self.library.retain_node)(self.index)) }
     }
 
     /// Another reference to its values, which keeps no graph alive.
@@ -171,6 +236,14 @@ pub struct Reference {
 impl Reference {
     pub fn index(&self) -> u64 {
         self.index
+    }
+
+    pub fn variable(&self) -> Variable<'_> {
+        Variable { library: self.library, index: self.index, alive: PhantomData }
+    }
+
+    pub(super) fn library(&self) -> &'static Library {
+        self.library
     }
 
     pub(super) fn is_shared(&self) -> bool {

@@ -3,5 +3,5 @@
 mod library;
 mod pins;
 
-pub use library::{EVALUATED, Library, Reference, Variable};
+pub use library::{BACKENDS, EVALUATED, Library, Reference, Variable};
 pub use pins::Pins;

@@ -111,6 +111,11 @@ impl Body {
         call.function().lessons.plan(py, self.plan_key(call.arguments.structure))
     }
 
+    #[pyo3(name = "keep_program")]
+    fn py_keep_program(&self, active: Vec<bool>, program: Object<'_>) {
+        self.keep_program(&active, program);
+    }
+
     #[getter]
     fn is_plain(&self, py: Python<'_>) -> bool {
         self.call.get().arguments.is_plain(py)

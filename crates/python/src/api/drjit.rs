@@ -3,7 +3,6 @@
 use crossgrad_adapter::drjit::Variable;
 use pyo3::prelude::*;
 
-use crate::array::buffer::Buffer;
 use crate::drjit::tensors::DrJit;
 use crate::py::objects::Object;
 
@@ -19,11 +18,6 @@ impl DrJit {
         deferring: u32,
     ) -> PyResult<Option<Self>> {
         Self::connect(drjit, find, indices, kinds, deferring)
-    }
-
-    #[pyo3(name = "export")]
-    fn py_export(&self, array: &Object<'_>) -> PyResult<Option<Buffer>> {
-        self.export(array)
     }
 
     #[pyo3(name = "seed")]
@@ -54,14 +48,14 @@ impl DrJit {
 
     fn branch<'py>(&self, tensor: &Object<'py>) -> PyResult<Object<'py>> {
         match self.variable(tensor)? {
-            Some(variable) => self.like(tensor, variable.branch()),
+            Some(variable) => self.like(tensor, &variable.branch()),
             None => Ok(tensor.clone()),
         }
     }
 
     fn derivative<'py>(&self, tensor: &Object<'py>) -> PyResult<Option<Object<'py>>> {
         let derivative = self.variable(tensor)?.and_then(Variable::derivative);
-        derivative.map(|derivative| self.like(tensor, derivative)).transpose()
+        derivative.map(|derivative| self.like(tensor, &derivative)).transpose()
     }
 
     fn clear(&self, tensors: &Object<'_>) -> PyResult<()> {

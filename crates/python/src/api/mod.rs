@@ -9,6 +9,7 @@ mod function;
 mod node;
 mod op;
 mod process;
+mod quick;
 mod recipe;
 mod replay;
 mod site;
@@ -29,6 +30,7 @@ mod _core {
         },
         function::Bindable,
         process::{set_cuda_ordering, set_key_finder, set_residual_budget, shut_down, stats},
+        quick::{py_shortcut, set_shortcuts},
         recipe::PyRecipe,
         site::{register_xla_handler, xla_handler},
     };
@@ -45,8 +47,9 @@ mod _core {
         compiled::site::Site,
         drjit::tensors::DrJit,
         engine::graph::{Graph, Tracked},
-        framework::handle::Framework,
+        framework::{handle::Framework, shortcut::Shortcut},
         op::{operation::Op, samples::Samples},
+        quick::{drjit::source::DrJitCall, torch::source::TorchCall},
         reach::snapshot::Snapshot,
         trace::listeners::Listener,
         tree::structure::Tree,

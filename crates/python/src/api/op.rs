@@ -169,7 +169,7 @@ impl Op {
         #[pyo3(from_py_with = optional_flags)] active: Option<Mask>,
         collect: bool,
     ) -> PyResult<(Vec<Object<'py>>, Option<Py<Node>>)> {
-        self.run(py, arrays, active, collect)
+        self.run(py, &arrays, active, collect)
     }
 
     #[pyo3(name = "apply")]

@@ -19,6 +19,7 @@ use crate::framework::kinds::framework_of;
 use crate::framework::streams::Reader;
 use crate::py::objects::{Object, has_other_references, type_name};
 use crate::tree::flatten::Take;
+use crate::tree::hashing::mix;
 use crate::tree::structure::Tree;
 
 /// What the guard of one run, and of its rows, has let the body see of the caller's memory.
@@ -201,6 +202,28 @@ impl Body {
         let expected = self.expected.as_ref().map(|tree| tree.get().structure);
         (arguments, &self.levels, expected).hash(&mut hasher);
         hasher.finish()
+    }
+
+    /// `None` unless the key says all that there is to know of the arguments and the function.
+    fn program_key(&self, py: Python<'_>, active: &[bool]) -> Option<u64> {
+        let arguments = &self.call.get().arguments;
+        (self.substitute.is_none() && arguments.is_plain(py)).then(|| {
+            let mut key = self.plan_key(arguments.structure);
+            active.iter().for_each(|&flag| mix(&mut key, 1 + usize::from(flag)));
+            key
+        })
+    }
+
+    /// The program that an earlier run with this nesting and mask has left for later ones.
+    pub fn program<'py>(&self, py: Python<'py>, active: &[bool]) -> Option<Object<'py>> {
+        let programs = &self.call.get().function().lessons.programs;
+        programs.get(self.program_key(py, active)?, |program| program.bind(py).clone())
+    }
+
+    pub fn keep_program(&self, active: &[bool], program: Object<'_>) {
+        if let Some(key) = self.program_key(program.py(), active) {
+            self.call.get().function().lessons.programs.insert(key, program.unbind());
+        }
     }
 
     fn flatten_result<'py>(&self, value: Object<'py>) -> PyResult<(Py<Tree>, Vec<Object<'py>>)> {

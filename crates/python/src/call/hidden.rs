@@ -101,11 +101,12 @@ pub fn follow<'py>(
     let (py, call) = (body.py(), body.get().call.get());
     let old: Vec<_> = arrays_of(before, call.framework()).collect();
     if !old.is_empty() && helper!(py, "_runtime.hidden", "STASHED")?.is_truthy()? {
-        helper!(py, "_runtime.hidden", "refuse_stashed")?.invoke((body, &run.0, &old))?;
+        helper!(py, "_runtime.hidden", "refuse_stashed")?.invoke((body, run.full(py)?, &old))?;
     }
     let Some(Left { new, .. }) = left.filter(|left| !left.new.is_empty()) else {
         return Ok(None);
     };
-    let stash = helper!(py, "_runtime.hidden", "note_stashed")?.invoke((body, &run.0, new))?;
+    let stash =
+        helper!(py, "_runtime.hidden", "note_stashed")?.invoke((body, run.full(py)?, new))?;
     Ok(present(stash).map(Bound::unbind))
 }

@@ -15,6 +15,7 @@ use crate::tree::hashing::mix;
 const MAX_SIGNATURES: usize = 256;
 /// Each holds its programs, and copies of its constants.
 const MAX_FUSIONS: usize = 64;
+const MAX_PROGRAMS: usize = 32;
 
 /// The circumstances of a run.
 #[derive(Clone, Copy, Default)]
@@ -56,6 +57,8 @@ pub struct Lessons {
     by_flags: Cache<Arc<Lesson>, MAX_SIGNATURES>,
     /// The target's own caches, by the nesting of the arguments alone.
     plans: Cache<Py<PyDict>, MAX_SIGNATURES>,
+    /// Compiled forward passes that take the inputs as they are, by the nesting and the mask.
+    pub programs: Cache<Py<PyAny>, MAX_PROGRAMS>,
     /// The bodies that have been traced for the fused route, by their fingerprints.
     pub fusions: Cache<Py<PyAny>, MAX_FUSIONS>,
     /// Whether 64-bit integers of one of its calls have fitted 32 bits.
@@ -81,6 +84,7 @@ impl Lessons {
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.fusions.try_for_each(|fusion| visit.call(fusion))?;
+        self.programs.try_for_each(|program| visit.call(program))?;
         self.plans.try_for_each(|plan| visit.call(plan))
     }
 }

@@ -130,7 +130,7 @@ impl Node {
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.linearization.0)?;
+        self.linearization.traverse(visit)?;
         self.exposed.iter().flat_map(|x| &x.arrays).try_for_each(|array| visit.call(array))?;
         visit.call(self.replayed.as_ref().map(|replayed| &replayed.capture))?;
         visit.call(&self.body)

@@ -129,7 +129,7 @@ fn capture_call<'py>(
         with(&ask!(recording, turn())?, || Draft::of(recording, &arena, given, &label, run));
     join(Some(arena.stream), Some(stream), &label)?;
     let (draft, template) = drafted?;
-    let run = template.as_ref().map(|node| &node.get().linearization.0);
+    let run = template.as_ref().map(|node| node.get().linearization.full(py)).transpose()?;
     let held: Vec<(usize, usize)> = ask!(recording, settle(run))?.extract()?;
     let held = held.into_iter().map(|(start, end)| start..end).collect();
     // The graphs read these by address, whatever becomes of the objects that have them now.
@@ -170,7 +170,7 @@ pub fn node_of(
         ports.iter().map(|port| Port { spec: port.spec.clone(), span: 0..0, ..*port }).collect()
     };
     let node = Node {
-        linearization: Linearization(capture.get().recording.clone_ref(py)),
+        linearization: Linearization::of(capture.get().recording.clone_ref(py)),
         body: body.unwrap_or_else(|| template.body.clone_ref(py)),
         inputs: ports(&template.inputs),
         outputs: ports(&template.outputs),

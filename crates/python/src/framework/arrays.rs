@@ -8,6 +8,7 @@ use pyo3::types::PyType;
 use crate::array::buffer::Buffer;
 use crate::array::capsule::ExchangeTable;
 use crate::array::spec::{PyProfile, device_from};
+use crate::framework::shortcut::{Lazy, Part, QuickArrays};
 use crate::py::invoke::{Invoke, ask, items};
 use crate::py::objects::{Object, helper, present};
 
@@ -22,6 +23,7 @@ pub struct Arrays {
     pub overwrites_donated: bool,
     names_streams: bool,
     switches_streams: bool,
+    shortcut: Lazy,
 }
 
 impl Arrays {
@@ -39,8 +41,16 @@ impl Arrays {
                 .map_or(Ok(false), |x| x.is_truthy())?,
             names_streams: overrides(object, "stream")?,
             switches_streams: overrides(object, "on_stream")?,
+            shortcut: Lazy::default(),
         };
         Ok((arrays, object.getattr("profile")?.cast::<PyProfile>()?.get().0.clone()))
+    }
+
+    pub fn shortcut(&self, py: Python<'_>) -> PyResult<Option<&'static dyn QuickArrays>> {
+        Ok(match self.shortcut.of(self.object.bind(py))? {
+            Some(Part::Arrays(quick)) => Some(quick),
+            _ => None,
+        })
     }
 
     pub fn export<'py>(&self, array: &Object<'py>, on: Option<Stream>) -> PyResult<Object<'py>> {
@@ -63,11 +73,16 @@ impl Arrays {
     }
 
     pub fn load<'py>(&self, py: Python<'py>, buffer: Buffer) -> PyResult<Object<'py>> {
-        let stream = buffer.reader.map(|stream| stream.raw);
-        match self.table {
-            Some(table) => table.load(py, buffer.tensor),
-            None => self.load.bind(py).invoke((buffer, stream)),
+        if let Some(table) = self.table {
+            return table.load(py, buffer.tensor);
         }
+        if let Some(quick) = self.shortcut(py)?
+            && let Some(array) = quick.load(py, &buffer)?
+        {
+            return Ok(array);
+        }
+        let stream = buffer.reader.map(|stream| stream.raw);
+        self.load.bind(py).invoke((buffer, stream))
     }
 
     pub fn device(&self, array: &Object<'_>) -> PyResult<Device> {

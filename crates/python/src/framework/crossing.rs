@@ -105,8 +105,11 @@ pub fn export(array: &Object<'_>, reader: Reader<'_>, label: Label<'_>) -> PyRes
         }
         _ => Ok(ingest(&exported, None, label)?.0),
     };
-    let quickly = owner.arrays.export_quickly(array);
-    let tensor = match quickly.and_then(|exported| exported.map(adopt).transpose()) {
+    let quickly = match owner.arrays.shortcut(py)? {
+        Some(quick) => quick.export(array),
+        None => owner.arrays.export_quickly(array).and_then(|found| found.map(adopt).transpose()),
+    };
+    let tensor = match quickly {
         Ok(Some(tensor)) => tensor,
         Err(interrupt) if !interrupt.is_instance_of::<PyException>(py) => return Err(interrupt),
         // The full export mends what made the shortcut fail, or explains it.

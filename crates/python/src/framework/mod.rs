@@ -8,6 +8,7 @@ pub mod kinds;
 pub mod linearization;
 pub mod loan;
 pub mod made_up;
+pub mod shortcut;
 pub mod source;
 pub mod streams;
 pub mod target;

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+use crate::framework::shortcut::{Lazy, Part};
 use crate::py::invoke::{Invoke, ask, items};
 use crate::py::objects::{Object, present};
 
@@ -10,6 +11,7 @@ pub struct Source {
     bind: Py<PyAny>,
     fuse: Option<Py<PyAny>>,
     callback: Py<PyAny>,
+    shortcut: Lazy,
 }
 
 impl Source {
@@ -19,6 +21,7 @@ impl Source {
             bind: object.getattr("bind")?.unbind(),
             fuse: object.getattr_opt("_fuse")?.and_then(present).map(Bound::unbind),
             callback: object.getattr("callback")?.unbind(),
+            shortcut: Lazy::default(),
         })
     }
 
@@ -27,6 +30,11 @@ impl Source {
         op: &Object<'py>,
         arrays: &[Object<'py>],
     ) -> PyResult<Vec<Object<'py>>> {
+        if let Some(Part::Source(quick)) = self.shortcut.of(self.object.bind(op.py()))?
+            && let Some(results) = quick.bind(op, arrays)?
+        {
+            return Ok(results);
+        }
         items(&self.bind.bind(op.py()).invoke((op, arrays))?)
     }
 

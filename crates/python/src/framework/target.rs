@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 
 use crate::framework::arrays::overrides;
 use crate::framework::linearization::Linearization;
+use crate::framework::shortcut::{Answer, Lazy, Part, QuickTarget};
 use crate::py::invoke::{ask, items};
 use crate::py::objects::{Object, present};
 
@@ -16,6 +17,7 @@ pub struct Target {
     pub finds_kept: bool,
     protects: bool,
     has_settings: bool,
+    shortcut: Lazy,
 }
 
 impl Target {
@@ -27,7 +29,19 @@ impl Target {
             finds_kept: object.hasattr("_kept")?,
             protects: overrides(object, "protect")?,
             has_settings: overrides(object, "settings")?,
+            shortcut: Lazy::default(),
         })
+    }
+
+    fn quickly<T>(
+        &self,
+        py: Python<'_>,
+        ask: impl FnOnce(&'static dyn QuickTarget) -> Answer<T>,
+    ) -> Answer<T> {
+        match self.shortcut.of(self.object.bind(py))? {
+            Some(Part::Target(quick)) => ask(quick),
+            _ => Ok(None),
+        }
     }
 
     pub fn call<'py>(
@@ -35,6 +49,9 @@ impl Target {
         body: &Object<'py>,
         inputs: Vec<Object<'py>>,
     ) -> PyResult<Vec<Object<'py>>> {
+        if let Some(outputs) = self.quickly(body.py(), |quick| quick.call(body, &inputs))? {
+            return Ok(outputs);
+        }
         items(&ask!(self.object.bind(body.py()), call(body, inputs))?)
     }
 
@@ -45,9 +62,13 @@ impl Target {
         active: &[bool],
         collect: bool,
     ) -> PyResult<(Vec<Object<'py>>, Option<Linearization>)> {
+        let quickly = self.quickly(body.py(), |x| x.linearize(body, &inputs, active, collect))?;
+        if let Some((outputs, run)) = quickly {
+            return Ok((outputs, Some(Linearization::new(run))));
+        }
         let run = ask!(self.object.bind(body.py()), linearize(body, inputs, active, collect))?;
         let (outputs, linearization): (Object<'py>, Option<Py<PyAny>>) = run.extract()?;
-        Ok((items(&outputs)?, linearization.map(Linearization)))
+        Ok((items(&outputs)?, linearization.map(Linearization::of)))
     }
 
     pub fn vectorize<'py>(
@@ -78,6 +99,9 @@ impl Target {
     }
 
     pub fn settings<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+        if let Some(settings) = self.quickly(py, |quick| quick.settings(py))? {
+            return Ok(Some(settings));
+        }
         let settings = self.has_settings.then(|| ask!(self.object.bind(py), settings()));
         Ok(settings.transpose()?.and_then(present))
     }
@@ -107,7 +131,8 @@ impl Target {
     }
 
     pub fn version<'py>(&self, array: &Object<'py>) -> PyResult<Object<'py>> {
-        ask!(self.object.bind(array.py()), version(array))
+        let quickly = self.quickly(array.py(), |quick| quick.version(array))?;
+        quickly.map_or_else(|| ask!(self.object.bind(array.py()), version(array)), Ok)
     }
 
     pub fn differs<'py>(&self, copy: &Object<'py>, original: &Object<'py>) -> PyResult<bool> {
@@ -129,6 +154,9 @@ impl Target {
     }
 
     pub fn views_retained(&self, output: &Object<'_>) -> PyResult<bool> {
+        if let Some(views) = self.quickly(output.py(), |quick| quick.views_retained(output))? {
+            return Ok(views);
+        }
         ask!(self.object.bind(output.py()), views_retained(output))?.is_truthy()
     }
 

@@ -68,7 +68,7 @@ impl Op {
     pub fn run<'py>(
         &self,
         py: Python<'py>,
-        arrays: Vec<Object<'py>>,
+        arrays: &[Object<'py>],
         active: Option<Mask>,
         collect: bool,
     ) -> PyResult<(Vec<Object<'py>>, Option<Py<Node>>)> {
@@ -82,7 +82,7 @@ impl Op {
         let call = self.call.get();
         let source = call.source.get();
         let _span = call.span(py, "call");
-        let inputs = call.export_inputs(py, &arrays)?;
+        let inputs = call.export_inputs(py, arrays)?;
         let originals = if source.profile.mutable { inputs.clone() } else { Vec::new() };
         let recipe = tracked.as_ref().unwrap_or(&self.recipe);
         let Outcome { mut outputs, home, node, .. } = Call::execute(
@@ -100,7 +100,7 @@ impl Op {
             mark_overlaps(outputs.iter_mut(), originals.iter().map(|input| input.tensor.span()));
             if outputs.iter().any(|output| output.fragile.is_some()) && may_alias(py, call)? {
                 by_address.extend(
-                    originals.iter().zip(&arrays).map(|pair| (pair.0.tensor.address(), pair)),
+                    originals.iter().zip(arrays).map(|pair| (pair.0.tensor.address(), pair)),
                 );
             }
         }

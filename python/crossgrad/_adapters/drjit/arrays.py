@@ -9,7 +9,7 @@ from typing import Any
 
 import drjit as dr
 
-from ..._core import Buffer, Profile
+from ..._core import Buffer, Profile, Shortcut, shortcut
 from ..._protocol import Array, Arrays, Container
 from .backends import cuda_type, host_type, types_of
 from .pins import PINS
@@ -24,7 +24,9 @@ _TENSOR_TYPES: set[type] = set()
 
 class DrJitArrays(Arrays):
     profile = Profile.builtin("drjit")
-    export_quickly = native and native.export
+
+    def _shortcut(self) -> Shortcut | None:
+        return shortcut("drjit.arrays", native=native)
 
     def owns(self, cls: type) -> bool:
         # Arrays of object pointers, such as Mitsuba's `ShapePtr`, hold no numbers.

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import drjit as dr
 
-from ..._core import Node, Op
+from ..._core import DrJitCall, Node, Op, Shortcut, shortcut
 from ..._protocol import Array, Source
 from .arrays import as_tensors, nonzero_tensor, on_backend, refuse_deferring
 from .backends import BACKENDS
 from .nesting import current, tracked_zero
 from .pins import PINS
-from .private import DEFERRING, flags
+from .private import DEFERRING, flags, native
 
 _custom = dr.custom  # As it is before `interception` replaces it.
 _SEVERAL_BACKENDS = len(BACKENDS) > 1
@@ -60,7 +61,7 @@ class DrJitSource(Source):
         try:
             results, node = op.run(tensors, active, collect or render is not None)
         except Exception as error:
-            raise RuntimeError(f"{op.name} raised {type(error).__name__}: {error}") from error
+            raise _failure(op.name, error) from error
         if _SEVERAL_BACKENDS and results and (backend is not None or node is not None):
             backend = dr.backend_v(results[0]) if backend is None else backend
             results = [on_backend(result, backend) for result in results]
@@ -87,6 +88,23 @@ class DrJitSource(Source):
             results[index] = type(results[index])(flat, shape)
         return results
 
+    def _shortcut(self) -> Shortcut | None:
+        return shortcut(
+            "drjit.source",
+            native=native,
+            current=current,
+            schedule=dr.schedule,
+            on_host=functools.partial(on_backend, backend=dr.JitBackend.LLVM),
+            custom=_custom,
+            operation=WrappedCall,
+            failure=_failure,
+            refuse_deferring=refuse_deferring,
+        )
+
+
+def _failure(name: str, error: Exception) -> RuntimeError:
+    return RuntimeError(f"{name} raised {type(error).__name__}: {error}")
+
 
 class _Call:
     """What the custom operation needs. Dr.Jit would search a tuple or a dataclass for arrays."""
@@ -103,26 +121,33 @@ class _Call:
     anchor: list[Array]
     """The zero among the operation's inputs, if it has one. It is its own gradient."""
 
-
-class WrappedCall(dr.CustomOp):
-    def eval(self, call: _Call, inputs: list[Array]) -> list[Array]:
-        self.call = call
-        values, call.values = call.values, []
+    def take_values(self) -> list[Array]:
+        values, self.values = self.values, []
         return values
 
-    def forward(self) -> None:
-        call = self.call
+    def push(self, operation: WrappedCall) -> None:
         if flags() & DEFERRING:
-            refuse_deferring(call.name)
-        if seeds := _seeds(self.grad_in("inputs"), call.inputs, call.arity):
-            self.set_grad_out(_flats(call.node.jvp(seeds), call.outputs))
+            refuse_deferring(self.name)
+        if seeds := _seeds(operation.grad_in("inputs"), self.inputs, self.arity):
+            operation.set_grad_out(_flats(self.node.jvp(seeds), self.outputs))
+
+    def pull(self, operation: WrappedCall) -> None:
+        if flags() & DEFERRING:
+            refuse_deferring(self.name)
+        if seeds := _seeds(operation.grad_out(), self.outputs, self.results):
+            operation.set_grad_in("inputs", _flats(self.node.vjp(seeds), self.inputs) + self.anchor)
+
+
+class WrappedCall(dr.CustomOp):
+    def eval(self, call: _Call | DrJitCall, inputs: list[Array]) -> list[Array]:
+        self.call = call
+        return call.take_values()
+
+    def forward(self) -> None:
+        self.call.push(self)
 
     def backward(self) -> None:
-        call = self.call
-        if flags() & DEFERRING:
-            refuse_deferring(call.name)
-        if seeds := _seeds(self.grad_out(), call.outputs, call.results):
-            self.set_grad_in("inputs", _flats(call.node.vjp(seeds), call.inputs) + call.anchor)
+        self.call.pull(self)
 
 
 def _flatten(tensors: list[Array], marked: list[bool]) -> tuple[list[Array], list[_Place]]:

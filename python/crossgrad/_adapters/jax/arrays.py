@@ -9,23 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._core import Buffer, Profile, Spec
+from ..._core import Buffer, Profile, Shortcut, Spec, shortcut
 from ..._protocol import Array, Arrays, Container
 from . import containers, donation, gpu, private, random_key
 
 _STREAMS: dict[Any, int | None] = {}
 """For each device that an array has left, the stream that its export was given."""
-
-
-def _export_again(array: Array) -> object:
-    """The shortcut. It raises for a sharding over a mesh, and for a device that is new to it."""
-    if type(array) is not private.array_type or array.is_deleted():
-        return None
-    sharding = array._sharding
-    stream = _STREAMS[sharding._device]
-    if stream is not None and _is_offloaded(sharding):
-        return None
-    return private.export_capsule(array, stream)
 
 
 def _is_offloaded(sharding: Any) -> bool:
@@ -35,9 +24,19 @@ def _is_offloaded(sharding: Any) -> bool:
 
 class JaxArrays(Arrays):
     profile = Profile.builtin("jax")
-    export_quickly = staticmethod(_export_again)
     _stand_in = staticmethod(random_key.stand_in)
     overwrites_donated = not donation.CAN_COPY
+
+    def _shortcut(self) -> Shortcut | None:
+        return shortcut(
+            "jax.arrays",
+            array_type=private.array_type,
+            streams=_STREAMS,
+            is_offloaded=_is_offloaded,
+            export_capsule=private.export_capsule,
+            import_capsule=private.import_capsule,
+            device=_device,
+        )
 
     def owns(self, cls: type) -> bool:
         is_sparse = cls.__module__.startswith("jax.experimental.sparse")

@@ -9,27 +9,26 @@ from typing import Any
 
 import torch
 
-from ..._core import Buffer, Profile
+from ..._core import Buffer, Profile, Shortcut, shortcut
 from ..._protocol import Array, Arrays, Container
 from . import containers, private, streams
-
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def _alias(array: Array) -> Array | None:
-    """`.data` skips the dispatcher. The exchange table refuses what else `export` checks for."""
-    if type(array) not in _PLAIN_TYPES or array.is_neg() or array.is_conj():
-        return None
-    # An offset hides a null pointer from the table.
-    return None if array.storage_offset() else array.data
 
 
 class TorchArrays(Arrays):
     profile = Profile.builtin("torch")
     exchange_table = private.exchange_table
-    export_quickly = staticmethod(_alias) if exchange_table else None
     stream = staticmethod(streams.current)
     on_stream = staticmethod(streams.switch)
+
+    def _shortcut(self) -> Shortcut | None:
+        return shortcut(
+            "torch.arrays",
+            plain_types=(torch.Tensor, torch.nn.Parameter),
+            exchange_table=self.exchange_table,
+            is_neg=torch.Tensor.is_neg,
+            is_conj=torch.Tensor.is_conj,
+            storage_offset=torch.Tensor.storage_offset,
+        )
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)

@@ -319,3 +319,23 @@ def lists_module_states(states: Any) -> bool:
     module, state = torch.nn.Module(), composable._State()
     composable._insert_module_state(module, state)
     return states.pop(module)() is state
+
+
+def sees_frame_callbacks(ask: Any) -> bool:
+    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+    outside = ask()
+    # `False` runs what is compiled already, and compiles nothing.
+    previous = set_callback(False)
+    inside = ask()
+    set_callback(previous)
+    return outside is None and inside is False
+
+
+def reads_contexts(_: Any) -> bool:
+    """Whether the methods of a function's context only set the attributes that torch reads."""
+    ctx: Any = torch.autograd.function.FunctionCtx()
+    ctx.save_for_backward(None)
+    ctx.mark_non_differentiable(None, None)
+    ctx.set_materialize_grads(False)
+    expected = {"to_save": (None,), "non_differentiable": (None, None), "materialize_grads": False}
+    return bool(vars(ctx) == expected)

@@ -49,6 +49,10 @@ is_legacy_batched, add_batch_dim, remove_batch_dim = together(
     expect.batches,
 )
 eval_frame = probe("torch._C", "_dynamo.eval_frame", expect.hides_frames)
+frame_callback = probe(
+    "torch._C", "_dynamo.eval_frame.get_eval_frame_callback", expect.sees_frame_callbacks
+)
+context_attributes = probe("torch._C", "_FunctionBase.to_save", expect.reads_contexts)
 
 
 def _symbolic_sizes() -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -10,14 +11,14 @@ from typing import Any
 
 import drjit as dr
 
-from ...._core import Body
+from ...._core import Body, Shortcut, shortcut
 from ...._protocol import Array, Linearization, Mask, Target
 from ..arrays import as_tensors, unevaluated
 from ..nesting import Run, current
 from ..private import FLAGS, flags, follow_other_threads
 from . import scenes
-from .graph import TRACKING, Graph
-from .interception import install
+from .graph import TRACKING, Graph, tools
+from .interception import REPLACED, install
 from .renders import GraphWithRenders
 from .saving import saver
 
@@ -47,8 +48,27 @@ class DrJitTarget(Target):
             for tensor in itertools.compress(inputs, active):
                 dr.enable_grad(tensor)
             outputs = _run(body, inputs, run)
-            graph = GraphWithRenders if run.renders else Graph
-            return outputs, graph(body.name, inputs, run, outputs)
+            return outputs, _graph(body, run, outputs)
+
+    @staticmethod
+    @functools.cache
+    def _shortcut() -> Shortcut | None:
+        return shortcut(
+            "drjit.target",
+            tools=tools(),
+            modules=sys.modules,
+            setting_bits=_SETTING_BITS,
+            current=current,
+            replaced=REPLACED,
+            install=install,
+            new_run=Run,
+            enable_grad=dr.enable_grad,
+            as_tensors=as_tensors,
+            schedule=dr.schedule,
+            finish=_finish,
+            sync_thread=dr.sync_thread,
+            full_graph=_graph,
+        )
 
     def run_trial(self, body: Body, inputs: list[Array], active: Mask) -> list[Array]:
         return (
@@ -110,9 +130,17 @@ def _run(body: Body, inputs: list[Array], run: Run) -> list[Array]:
         return outputs
     finally:
         current.run = outer
-        if run.tables:
-            scenes.LOCK.release()
-        # Pending scatters read the arguments, which their owner may change once the call is over.
-        dr.eval()
-        if inputs and dr.backend_v(inputs[0]) is _LLVM:
-            dr.sync_thread()
+        _finish(run)
+
+
+def _finish(run: Run) -> None:
+    if run.tables:
+        scenes.LOCK.release()
+    # Pending scatters read the arguments, which their owner may change once the call is over.
+    dr.eval()
+    if run.inputs and dr.backend_v(run.inputs[0]) is _LLVM:
+        dr.sync_thread()
+
+
+def _graph(body: Body, run: Run, outputs: list[Array]) -> Graph:
+    return (GraphWithRenders if run.renders else Graph)(body.name, list(run.inputs), run, outputs)

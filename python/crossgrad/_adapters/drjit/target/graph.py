@@ -7,6 +7,7 @@ the variables that it reads. Then a pass must take the edges upstream of the out
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ import drjit as dr
 from ...._protocol import Array, Derivatives, Linearization, Mask
 from ..nesting import Run
 from ..nodes import NODES
-from ..private import KNOWS_SCOPES, follow_other_threads, scopes
+from ..private import KNOWS_SCOPES, follow_other_threads, native, scopes
 
 _FORWARD, _BACKWARD = dr.ADMode.Forward, dr.ADMode.Backward
 _KEEP_EDGES = dr.ADFlag.ClearVertices
@@ -72,6 +73,29 @@ class Graph(Linearization):
             # These may also be captured variables. Without scopes, a flush would turn the next
             # pass upstream, into their graphs.
             self._is_littered, self._filled = (True, ()) if KNOWS_SCOPES else (False, filled)
+
+    @classmethod
+    def resumed(
+        cls,
+        name: str,
+        inputs: list[Array],
+        roots: list[Array],
+        ends: list[tuple[int, Array, Array]],
+        differentiable: list[bool],
+        lock: Any,
+        state: tuple[bool, bool],
+    ) -> Graph:
+        """Takes over from the shortcut's graph."""
+        graph = cls.__new__(cls)
+        graph._name, graph._inputs, graph._roots, graph._lock = name, inputs, roots, lock
+        graph._ends, graph._leaves = ends, [leaf for *_, leaf in ends]
+        graph.differentiable, (graph._is_littered, graph._scraps) = differentiable, state
+        return graph
+
+    def check_reached(self, position: int) -> None:
+        """For an output whose seed a backward pass has left where it was."""
+        _, near, leaf = next(end for end in self._ends if end[0] == position)
+        self._check_passable(near, leaf, _BACKWARD)
 
     def is_downstream(self, array: Array) -> bool:
         with TRACKING:
@@ -187,6 +211,21 @@ class Graph(Linearization):
                 "variable as an argument, or detach it), or this pass is inside a dr.isolate_grad "
                 "block that the call was not (move the pass out of the block)."
             )
+
+
+def tools() -> dict[str, object] | None:
+    """What the shortcut's graph works with."""
+    if native is None or not KNOWS_SCOPES:
+        return None
+    return {
+        "native": native,
+        "evaluate": dr.eval,
+        "resume_grad": TRACKING.__enter__,
+        "restore_grad": TRACKING.__exit__,
+        "pull": functools.partial(_traverse, _BACKWARD, _KEEP_EDGES),
+        "new_lock": _Lock,
+        "resumed": Graph.resumed,
+    }
 
 
 def set_aside(arrays: Sequence[Array]) -> list[tuple[Array, Array]]:

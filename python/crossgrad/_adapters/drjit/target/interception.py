@@ -19,20 +19,20 @@ from ..private import DEFERRING, flags
 from . import renders, scenes
 
 _PASSES = ("backward", "backward_from", "backward_to", "forward", "forward_from", "forward_to")
-_replaced: set[str] = set()
+REPLACED: set[str] = set()
 
 
 def install() -> None:
     """Replaces the functions of whichever of the two is imported, once."""
-    if "mitsuba" in _replaced:
+    if "mitsuba" in REPLACED:
         return
-    if "drjit" not in _replaced:
-        _replaced.add("drjit")
+    if "drjit" not in REPLACED:
+        REPLACED.add("drjit")
         _replace(dr, "custom", _custom)
         for name in (*_PASSES, "traverse"):
             _replace(dr, name, _keeping_edges)
     if "mitsuba" in sys.modules and sys.modules["mitsuba"].variant() is not None:
-        _replaced.add("mitsuba")
+        REPLACED.add("mitsuba")
         _replace(sys.modules["mitsuba"].SceneParameters, "__setitem__", _store)
         _replace(sys.modules["mitsuba"].SceneParameters, "update", _update)
 

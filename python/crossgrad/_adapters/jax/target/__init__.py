@@ -47,6 +47,8 @@ class JaxTarget(Target):
             run = JaxRun(body, inputs, outputs, linear, slope, ticket)
         return run.outputs, run
 
+    _shortcut = staticmethod(jitted.connect)
+
     def vectorize(self, fn: FlatFunction, mapped: Mask, body: Body) -> FlatFunction:
         vectorized: FlatFunction = jax.vmap(fn, tuple(0 if flag else None for flag in mapped))
         return vectorized

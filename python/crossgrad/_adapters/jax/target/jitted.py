@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...._core import Body
+from ...._core import Body, Shortcut, shortcut
 from ...._protocol import Array, Derivatives, Mask
 from ...._runtime.reach import Versions
 from .. import private
@@ -36,6 +36,12 @@ class _Running(threading.local):
 
 
 _running = _Running()
+
+
+@functools.cache
+def connect() -> Shortcut | None:
+    settings = jax.enable_x64, jax.default_matmul_precision
+    return shortcut("jax.target", settings=settings, running=_running, full_run=_CompiledRun)
 
 
 def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
@@ -80,6 +86,8 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
         return None
     finally:
         _running.body = outer
+    if not _is_model(body):
+        body.keep_program(active, program.forward)
     body.result = found.result
     residuals += [leaves[place] for place in found.reused]
     return _CompiledRun(body, inputs, outputs, found, residuals, None)

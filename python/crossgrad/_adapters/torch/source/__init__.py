@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ...._core import Node, Op, Recipe
+from ...._core import Node, Op, Recipe, Shortcut, TorchCall, shortcut
 from ...._protocol import Array, Source
 from ...._protocol.fusion import Inliner
 from .. import private
@@ -64,6 +66,30 @@ class TorchSource(Source):
             arrays = [*arrays, torch.empty(0, requires_grad=True)]
         results: Sequence[Array] = _attach((op, node, outputs, by_key, has_tangents), *arrays)
         return results
+
+    def _shortcut(self) -> Shortcut | None:
+        return shortcut(
+            "torch.source",
+            private=private,
+            modules=sys.modules,
+            distributed=distributed.MODULE,
+            is_distributed=getattr(torch.distributed, "is_initialized", bool),
+            frame_callback=private.frame_callback,
+            is_jit_tracing=private.is_jit_tracing,
+            dispatch_depth=private.dispatch_depth,
+            transforms_active=private.transforms_active,
+            forward_ad=private.forward_ad,
+            saved_tensor_hooks=private.saved_tensor_hooks,
+            graph_task=private.graph_task,
+            has_forward_mode=private.has_forward_mode,
+            is_legacy_batched=private.is_legacy_batched,
+            is_grad_enabled=torch.is_grad_enabled,
+            storage_of=torch.Tensor.untyped_storage,
+            address_of=torch.UntypedStorage.data_ptr,
+            anchor=functools.partial(torch.empty, 0, requires_grad=True),
+            needed=transforms.needed,
+            attach=private.context_attributes and _applier(_PlainCall),
+        )
 
     def _inliner(self) -> Inliner:
         from . import fused
@@ -176,6 +202,30 @@ class _Call(torch.autograd.Function):
         return transforms.filled(results, outputs, node.differentiable)
 
 
-_attach: Any = _Call.apply
-if private.function_base is not None:
-    _attach = vars(private.function_base)["apply"].__get__(None, _Call)
+class _PlainCall(torch.autograd.Function):
+    """The shortcut's `_Call`, which becomes one for a pass that is not plain."""
+
+    forward = staticmethod(TorchCall.forward)
+
+    @staticmethod
+    @private.hidden_from_dynamo
+    def backward(ctx: Any, *cotangents: Array | None) -> tuple[Array | None, ...]:
+        if parts := ctx.call.parts():
+            ctx.op, ctx.node, ctx.watch = ctx.call.op, parts[0], Watch.of(parts[1])
+            ctx.call.release()
+        return _Call.backward(ctx, *cotangents)
+
+
+# The engine calls a node's `apply`, whose Python only looks `backward` up.
+if _node_type := getattr(_PlainCall, "_backward_cls", None):
+    _node_type.apply_fully = _node_type.apply
+    _node_type.apply = property(functools.partial(types.MethodType, TorchCall.backward))
+
+
+def _applier(function: Any) -> Any:
+    if private.function_base is None:
+        return function.apply
+    return vars(private.function_base)["apply"].__get__(None, function)
+
+
+_attach = _applier(_Call)

@@ -32,6 +32,14 @@ class Watch:
         if private.saved_tensor_hooks is None or private.saved_tensor_hooks(False) is not None:
             self.aliases = [(tensor.detach(), tensor._version) for tensor in shared]
 
+    @classmethod
+    def of(cls, storages: Sequence[tuple[torch.UntypedStorage, int]]) -> Watch:
+        """From the addresses that the storages had in a call under no hooks."""
+        watch = cls.__new__(cls)
+        watch.storages = [storage for storage, _ in storages]
+        watch.addresses, watch.aliases = [address for _, address in storages], ()
+        return watch
+
     def check(self, op: Op) -> bool:
         """Raises after an edit, and tells whether an input's memory has moved."""
         for n, (alias, version) in enumerate(self.aliases):

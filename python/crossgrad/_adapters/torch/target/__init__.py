@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from ...._core import Body, Spec
+from ...._core import Body, Shortcut, Spec, shortcut
 from ...._protocol import (
     Array,
     Derivatives,
@@ -31,7 +32,7 @@ from ...._runtime.views import base_watcher
 from .. import private
 from . import autocast, capture, inference, journal, labels, symbolic
 from .modes import OWN_PASSES, is_recording, recording, takes_gradients
-from .run import TorchRun, graph_nodes, refuses_write
+from .run import TorchRun, graph_nodes, refuses_write, run_engine
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _UNCOUNTED_WRITERS = frozenset(
@@ -75,6 +76,27 @@ class TorchTarget(Target):
         drawn_from = _generator_states()
         outputs = labels.run(body, inputs)
         return outputs, TorchRun(body, inputs, outputs, collect and not frozen.get(), drawn_from)
+
+    @staticmethod
+    @functools.cache
+    def _shortcut() -> Shortcut | None:
+        return shortcut(
+            "torch.target",
+            private=private,
+            any_autocast=private.any_autocast,
+            autocast_off=autocast.OFF,
+            is_grad_enabled=torch.is_grad_enabled,
+            is_inference_mode_enabled=torch.is_inference_mode_enabled,
+            transforms_active=private.transforms_active,
+            widens=labels.WIDENS,
+            host_state=torch.default_generator.get_state,
+            cuda=torch.cuda,
+            is_frozen=frozen.get,
+            engine_on_gpu=lambda roots, seeds, inputs, keep_graph: run_engine(
+                roots, seeds, inputs, False, keep_graph
+            ),
+            full_run=TorchRun,
+        )
 
     def vectorize(self, fn: FlatFunction, mapped: Mask, body: Body) -> FlatFunction:
         dims = tuple(0 if flag else None for flag in mapped)

@@ -13,7 +13,7 @@ from ...._core import Body
 from ...._protocol import Array
 from ...._runtime.reach import Reach
 
-_WIDENS = "needs int64"
+WIDENS = "needs int64"
 
 # By the position and the keyword of their indices.
 _LOSSES = "cross_entropy nll_loss multi_margin_loss multilabel_margin_loss"
@@ -60,14 +60,14 @@ def widening(inputs: Iterable[Array]) -> contextlib.AbstractContextManager[objec
 
 def run(body: Body, inputs: list[Array]) -> list[Array]:
     """A mode slows each operator and switches off torch's fast paths, so few bodies get it."""
-    if (known := body.lessons.get(_WIDENS)) is False:
+    if (known := body.lessons.get(WIDENS)) is False:
         return body(*inputs)
     if not known and not (_has_int32(inputs) and _may_need_it(body)):
-        body.lessons[_WIDENS] = False
+        body.lessons[WIDENS] = False
         return body(*inputs)
     with Widening() as mode:
         outputs = body(*inputs)
-    body.lessons[_WIDENS] = known or mode.has_widened
+    body.lessons[WIDENS] = known or mode.has_widened
     return outputs
 
 

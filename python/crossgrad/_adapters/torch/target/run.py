@@ -77,11 +77,16 @@ class TorchRun(Linearization):
                 return _pull(self.outputs, self.primals, cotangents, wrt, False, self._keeps_graph)
             return self._accumulate(cotangents)
         except RuntimeError as error:
-            # A compiled backward pass that was built to run once cannot run again.
-            if "donated buffer" not in str(error) or self._has_rerun:
+            if not self.recovers_from(error):
                 raise
-        self._rerun_uncompiled()
         return self.vjp(cotangents, wrt)
+
+    def recovers_from(self, error: RuntimeError) -> bool:
+        """A compiled backward pass that was built to run once cannot run again."""
+        if "donated buffer" not in str(error) or self._has_rerun:
+            return False
+        self._rerun_uncompiled()
+        return True
 
     def is_downstream(self, array: Array) -> bool:
         leaves = {id(getattr(node, "variable", None)) for node in graph_nodes([array])}
@@ -125,7 +130,7 @@ class TorchRun(Linearization):
         # The body may have run a backward pass of its own.
         for primal in self.primals:
             primal.grad = None
-        _engine(roots, seeds, (), False)
+        run_engine(roots, seeds, (), False)
         gradients = []
         for primal in self.primals:
             gradients.append(_dense(primal.grad))
@@ -300,12 +305,12 @@ def _pull(
     if not roots or not chosen:
         return [None] * len(inputs)
     try:
-        gradients = iter(_engine(roots, given, chosen, create_graph, keep_graph))
+        gradients = iter(run_engine(roots, given, chosen, create_graph, keep_graph))
     except RuntimeError as error:
         if not create_graph or not refuses_write(error):
             raise
         # A rule may write to its seed, but not to one that is a tracked leaf.
-        gradients = iter(_engine(roots, tuple(seed.clone() for seed in given), chosen, True))
+        gradients = iter(run_engine(roots, tuple(seed.clone() for seed in given), chosen, True))
     return [_dense(next(gradients)) if flag else None for flag in wrt]
 
 
@@ -319,7 +324,7 @@ def _dense(gradient: Array | None) -> Array | None:
     return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
 
 
-def _engine(
+def run_engine(
     roots: tuple[Array, ...],
     seeds: tuple[Array, ...],
     inputs: tuple[Array, ...],
@@ -330,7 +335,7 @@ def _engine(
     # A hop to the GPU's worker thread costs more than a small backward pass.
     if roots[0].is_cuda and torch.autograd.is_multithreading_enabled():
         with torch.autograd.set_multithreading_enabled(False):
-            return _engine(roots, seeds, inputs, create_graph, keep_graph)
+            return run_engine(roots, seeds, inputs, create_graph, keep_graph)
     if private.engine is not None:
         return private.engine.run_backward(
             roots, seeds, keep_graph, create_graph, inputs, True, not inputs

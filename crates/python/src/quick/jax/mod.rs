@@ -1,0 +1,4 @@
+//! In front of `_adapters/jax/`.
+
+pub mod arrays;
+pub mod target;

@@ -1,0 +1,5 @@
+//! In front of `_adapters/torch/`.
+
+pub mod arrays;
+pub mod source;
+pub mod target;
