@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-rust test-python test-gpu test-oldest test-newest test-public \
 	test-install test-operators test-valgrind test-zoo lint docs bench bench-against profile \
-	soak wheel extension compile link install-oldest constraints versions
+	soak wheel guided extension compile link install-oldest constraints versions
 .NOTPARALLEL:
 
 demo: $(call needs,demo,extension)
@@ -104,10 +104,10 @@ lint: $(VENV)/.installed-full extension
 docs: $(call needs,docs)
 	PATH="$(BIN):$$PATH" $(PYTHON) -m mkdocs build --strict $(ARGS)
 
-bench: $(call needs,full zoo,extension)
+bench: $(call needs,full zoo,guided)
 	$(RUN) tests/benchmarks/run.py $(ARGS)
 
-bench-against: $(call needs,full,extension)
+bench-against: $(call needs,full,guided)
 	$(RUN) tests/benchmarks/compare.py $(ARGS)
 
 profile: $(call needs,full profile,extension)
@@ -116,9 +116,20 @@ profile: $(call needs,full profile,extension)
 soak: $(call needs,full,extension)
 	$(RUN) tests/soak/run.py $(ARGS)
 
-wheel: $(VENV)/.installed-build
-	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
+# A profile of small steps lets the compiler lay the runtime out for the processor's caches.
+PROFILE := $(CURDIR)/build/guided.profdata
+GUIDED := RUSTFLAGS="$$RUSTFLAGS -Cprofile-use=$(PROFILE)"
+
+$(PROFILE): $(VENV)/.installed-full Cargo.lock $(shell find crates -name '*.rs')
+	llvm=$$(scripts/find-llvm) && DRJIT_LIBLLVM_PATH=$$llvm scripts/train-compiler $@ $(BIN)/python
+
+wheel: $(VENV)/.installed-build $(PROFILE)
+	$(GUIDED) $(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
 	$(BIN)/maturin sdist --out dist
+
+# The extension as the wheel has it.
+guided: $(VENV)/.installed-build $(PROFILE)
+	$(GUIDED) $(DEVELOP)
 
 extension: $(VENV)/.installed-build
 	$(DEVELOP)

@@ -28,7 +28,7 @@ def run(*command, cwd):
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
-    """A wheel and an sdist, as `make wheel` builds them."""
+    """A wheel and an sdist, as `make wheel` builds them but for its profile."""
     folder = tmp_path_factory.mktemp("dist")
     build = ["build", "--release", "--interpreter", sys.executable, "--out", folder]
     run(sys.executable, "-m", "maturin", *build, cwd=ROOT)
