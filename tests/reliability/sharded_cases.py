@@ -1,6 +1,7 @@
 """Calls on sharded JAX arrays, against one device. jax_jobs.py runs them on four."""
 
 import itertools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import crossgrad as cg
-from support import assert_close, ramp
+from support import PUBLIC_ONLY, assert_close, ramp
 
 X, W, SEED = ramp(8, 4, step=0.03), ramp(4, 6, start=-0.5, step=0.05), np.cos(ramp(8, 6))
 RULE = "batch i, i j -> batch j"
@@ -130,6 +131,24 @@ def dropout(rule):
         assert len({row.tobytes() for row in whole}) == 8
 
 
+def turns(rule):
+    """A checkpoint rewinds the generator and the state, which the shards of a process share."""
+    x, rows = place(np.ones((8, 32), np.float32), mesh_of(AxisType.Auto), P(("a", "b"))), [0]
+
+    @jax.checkpoint
+    @cg.wrap("jax", "torch", sharding=rule)
+    def drop(x):
+        time.sleep(0.002)
+        rows[0] += len(x)
+        return torch.nn.functional.dropout(x)
+
+    step, masks = jax.jit(jax.grad(lambda x: (drop(x) ** 2).sum())), set()
+    for _ in range(4):
+        torch.manual_seed(0)
+        masks.add(tuple(np.asarray(s.data).tobytes() for s in step(x).addressable_shards))
+    assert len(masks) == 1 and rows == [32 // jax.process_count()]
+
+
 def failure(rule):
     """One shard's error must reach all devices, or the others would wait for ever."""
     mesh = mesh_of(AxisType.Auto)
@@ -197,6 +216,18 @@ def other_meshes():
         assert_close(results, expected)
 
 
+def under_a_mesh():
+    """The arguments lie nowhere yet, and the body's own JAX code is no part of the mesh."""
+    expected, inner = step_of(native)(X, W), cg.wrap("torch", "jax")(native)
+    if PUBLIC_ONLY:  # JAX code cannot run on XLA's threads then.
+        inner = lambda x, w: torch.tanh(x @ w)
+    step, x, w = step_of(cg.wrap("jax", "torch")(lambda x, w: inner(x, w))), *jax.device_put((X, W))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert_shards([step(x, w), jax.jit(step)(x, w)], [expected] * 2)
+        with pytest.raises(NotImplementedError, match="no reduced or unreduced axes"):
+            jax.jit(wrapped())(x, jax.reshard(w, P(reduced={"a"})))
+
+
 def trees():
     mesh = mesh_of(AxisType.Auto)
 
@@ -216,8 +247,8 @@ def trees():
 def model():
     """Its statistics are those of the whole batch, and advance once."""
     torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), torch.nn.Tanh())
-    net = cg.wrap_module(net, "jax")
+    layers = torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), torch.nn.Tanh()
+    net = cg.wrap_module(torch.nn.Sequential(*layers), "jax")
 
     def loss(params, state, x):
         y, state = net.apply(params, state, x)
@@ -226,6 +257,8 @@ def model():
     step, x = jax.jit(jax.grad(loss, has_aux=True)), np.sin(9 * X)
     spread = step(net.params, net.state, place(x, mesh_of(AxisType.Auto), P("a")))
     assert_shards(spread, step(net.params, net.state, x))
+    weight = place(W.T, mesh_of(AxisType.Auto), P("a", "b"))
+    assert_close(net.write_back({**net.params, "0.weight": weight}, net.state)[0].weight, W.T)
 
 
 def misfits():
@@ -240,6 +273,13 @@ def misfits():
         for run in f, jax.jit(f):
             with pytest.raises(ValueError, match=message):
                 run(x)
+    for body, message in [
+        (lambda x: (x, float(x.sum())), r"result\[1\] is .* for one shard"),
+        (lambda x: x[:, : 1 + (x[0, 0] == X[0, 0])], r"result is 'float32\[4, 2\]' for one shard"),
+        (lambda x: dict.fromkeys("pq" if x[0, 0] == X[0, 0] else "qp", x), "structure or order"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cg.wrap("jax", "torch", sharding="batch i -> batch j")(body)(x)
 
 
 def cases(is_alone):
@@ -252,5 +292,7 @@ def cases(is_alone):
             yield from ((transforms, kind, name, None) for name in ("vmap", "second order"))
     for rule in None, "batch * -> batch *":
         yield from ((case, rule) for case in (dropout, failure, order)[: 3 if is_alone else 2])
+    yield turns, "batch * -> batch *"
     if is_alone:
-        yield from ((case,) for case in (pullbacks, dtypes, other_meshes, trees, model, misfits))
+        rest = pullbacks, dtypes, other_meshes, under_a_mesh, trees, model, misfits
+        yield from ((case,) for case in rest)

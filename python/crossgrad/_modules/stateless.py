@@ -76,7 +76,8 @@ class StatelessModel:
 
         For an immutable model, such as Equinox's, the result is a new one.
         """
-        return self._bridge.write_back(self._merged(params, state))
+        weights = self._merged(params, state)
+        return self._bridge.write_back({name: _gathered(w) for name, w in weights.items()})
 
     def _merged(self, params: Mapping[str, Array], state: Mapping[str, Array]) -> Weights:
         for what, given in ("params", params), ("state", state):
@@ -107,6 +108,11 @@ class StatelessModel:
 
     def __repr__(self) -> str:
         return f"<{self._bridge.source} -> {self._bridge.target} wrap of {self._bridge.name}>"
+
+
+def _gathered(weight: Array) -> Array:
+    owner = _core.framework_of(weight)
+    return weight if owner is None else owner.adapter.arrays._gathered(weight)
 
 
 def _differentiates(framework: _core.Framework) -> bool:

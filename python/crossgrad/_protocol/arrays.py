@@ -111,6 +111,10 @@ class Arrays:
         """The children of a container registered with the framework, and how to rebuild it."""
         return None
 
+    def _gathered(self, array: Array) -> Array:
+        """An array that can cross, for one that may be sharded over this process's devices."""
+        return array
+
     def _meet(self, container: object, children: list[Array]) -> None:
         """Is shown each rebuilt container that some framework has registered."""
 

@@ -97,6 +97,14 @@ class JaxArrays(Arrays):
 
     _meet = staticmethod(containers.adopt)
 
+    def _gathered(self, array: Array) -> Array:
+        # Across processes, one that gathered alone would wait for the others.
+        if _is_concrete(type(array)) and not array.is_fully_replicated:
+            mesh = getattr(array.sharding, "mesh", None)
+            if mesh is not None and array.is_fully_addressable:
+                return jax.device_put(array, jax.NamedSharding(mesh, jax.P()))
+        return array
+
     def disabled_64_bit(self) -> str | None:
         return None if jax.config.jax_enable_x64 else "jax_enable_x64"
 

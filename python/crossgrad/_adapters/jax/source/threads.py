@@ -42,9 +42,16 @@ def scope() -> contextlib.AbstractContextManager[object] | None:
     return _aside() if _thread.is_xlas else None
 
 
-def untraced() -> contextlib.AbstractContextManager[object]:
-    """`jax.core.eval_context`, but safe on this thread."""
-    return _aside() if _thread.is_xlas else jax.core.eval_context()
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """`jax.core.eval_context`, but safe on this thread, and on one device as a body is."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            # JAX refuses this under a named axis, as in `shard_map`.
+            with jax.core.eval_context(), contextlib.suppress(ValueError):
+                stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(_aside() if _thread.is_xlas else jax.core.eval_context())
+        yield
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,9 @@ def mesh_of(context: Any) -> Any:
     if isinstance(context, mlir.SPMDAxisContext):
         mesh = jax.sharding.get_abstract_mesh()
     elif (count := getattr(context, "num_devices", 1)) > 1:
-        mesh = context.abstract_mesh or jax.sharding.AbstractMesh((count,), ("devices",))
+        mesh = context.abstract_mesh or jax.sharding.get_abstract_mesh()
+        if mesh.size != count:
+            mesh = jax.sharding.AbstractMesh((count,), ("devices",))
     else:
         return None
     if not Partition(mesh, {}).spare:
@@ -121,13 +123,12 @@ class Lowering:
         operands = [*(partition.marked(key, shard) for key in arrays[:keys]), *arrays[keys:]]
         call = functools.partial(self._call, shapes, after, *operands)
         footprint, spare = self.layout.op.footprint, partition.spare
-        # Replicas that each ran the body would draw apart, and repeat its effects.
-        if spare and not (partition.splits and footprint and not footprint.has_effects):
-            rest = lambda: [jnp.zeros(x.shape, x.dtype) for x in (_STATUS, *shapes)]  # noqa: E731
-            status, *results = jax.lax.cond(jax.lax.axis_index(spare) == 0, call, rest)
-            results = [_from_first(result, spare) for result in results]
-        else:
+        if partition.splits and footprint and not footprint.has_effects:
             status, *results = call()
+        else:
+            # Replicas that each ran the body would draw apart, and repeat its effects.
+            status, *results = _in_turn(partition, call, [_STATUS, *shapes])
+            results = [_from_first(result, spare) if spare else result for result in results]
         for n, names in enumerate(factors):
             if n >= count:
                 results[n] = partition.marked(results[n], shard)
@@ -141,6 +142,29 @@ class Lowering:
         call = jax.ffi.ffi_call(HANDLER, shapes)
         *outputs, status = call(*arrays, *last, site=np.int64(self.site.id))
         return [status, *outputs]
+
+
+def _in_turn(
+    partition: Partition, call: Callable[[], list[Array]], shapes: Sequence[Any]
+) -> list[Array]:
+    """`call()` on the first replica of each shard, and zeros on the others.
+
+    The shards of a process share its generators and the body's state. So they run one by one, or
+    a second run's rewinding would undo what another shard does meanwhile.
+    """
+    turns, axes = partition.turns(), partition.used + partition.spare
+    own = jnp.asarray(turns)[jax.lax.axis_index(axes)]
+    zeros = [jnp.zeros(x.shape, x.dtype) for x in shapes]
+
+    def take(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
+        turn, _, found = state
+        found = jax.lax.cond(own == turn, call, lambda: found)
+        return turn + 1, jax.lax.psum(found[0], axes), found
+
+    if max(turns) == 0:
+        return list(jax.lax.cond(own == 0, call, lambda: zeros))
+    start = jnp.int32(0), zeros[0], zeros
+    return list(jax.lax.while_loop(lambda s: (s[0] <= max(turns)) & (s[1] == 0), take, start)[2])
 
 
 def _relay(value: Any, kind: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import weakref
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....._core import Op
+from ....._core import Op, Tree
 from ....._protocol import Array
 from ....._runtime.sharding import Factors
 from .partition import Layout, Partition
@@ -31,6 +32,10 @@ def elsewhere(arrays: Sequence[Any]) -> Any:
         return None
     shardings = [x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed]
     widest = max(shardings, key=lambda sharding: sharding.num_devices, default=None)
+    if widest is None and jax.sharding.get_abstract_mesh().size > 1:
+        # Under `jax.set_mesh`, JAX's own operations would refuse results that lie on one device.
+        with contextlib.suppress(ValueError):
+            return jax.NamedSharding(jax.sharding.get_mesh(), jax.P())
     if widest is None or widest.num_devices > 1:
         return widest
     (device,) = widest.device_set
@@ -74,12 +79,16 @@ class _Shards:
         placed = [jax.device_put(array, partition.sharding(factors)) for array, factors in pairs]
         parts = [{s.device: s.data for s in array.addressable_shards} for array in placed]
         found: dict[int, Sequence[Array]] = {}
+        outlines = []
         for device in self.places:
             if (shard := self._shard_of(device)) not in found:
                 given = [partition.marked(_words(key, device), shard) for key in self.arrays[:keys]]
                 given += [part[device] for part in parts]
                 with jax.set_mesh(None):
                     found[shard] = results = run(given)
+                if partition.splits and not layout.op.recipe.derivatives:
+                    outlines.append(_outline(layout.op, results[: len(results) - extras]))
+                    _require_alike(layout.op, outlines[0], outlines[-1])
         if not layout.op.recipe.derivatives:
             for n in partition.gathered(layout, self.arrays):
                 layout.op.report_gather(n, given[layout.primals][n].nbytes)
@@ -127,6 +136,28 @@ class _Shards:
         # The memory of the first keys is what keeps the residuals.
         weakref.finalize(key, keys.clear)
         return key
+
+
+def _outline(op: Op, results: Sequence[Array]) -> list[tuple[str, Any]]:
+    """The latest run's result by path, with the type of each array in its place."""
+    statics = Tree.flatten(op.result(results))[0].labelled_statics("result")
+    types = [f"{y.dtype}{list(y.shape)}" for y in results]
+    return [*zip(op.result_paths(), types), *((path, value) for path, value, _ in statics)]
+
+
+def _require_alike(op: Op, first: list[tuple[str, Any]], other: list[tuple[str, Any]]) -> None:
+    """The shards' arrays are joined by position, and all else is taken from one shard."""
+    if [path for path, _ in first] != [path for path, _ in other]:
+        raise ValueError(
+            f"{op.name}: the shards give results of different structure or order. Return the same "
+            "one for every shard, or drop sharding=."
+        )
+    for (path, one), (_, two) in zip(first, other):
+        if one is not two and (one == two) is not True:
+            raise ValueError(
+                f"{op.name}: {path} is {one!r} for one shard and {two!r} for another. Return data "
+                "as arrays whose shapes follow the rule, or drop sharding=."
+            )
 
 
 def _words(key: Array, device: Any) -> Array:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -20,6 +22,13 @@ class Layout:
 
     def __init__(self, op: Op, operands: Sequence[Any], keys: int, witnesses: int) -> None:
         self.op, self.keys = op, keys
+        for operand in operands:
+            spec = getattr(getattr(operand, "sharding", None), "spec", None)
+            if getattr(spec, "unreduced", None) or getattr(spec, "reduced", None):
+                raise NotImplementedError(
+                    f"{op.name}: an array has the sharding {spec}, and a wrapped call takes no "
+                    "reduced or unreduced axes. Remove them with jax.reshard."
+                )
         self.primals = slice(keys + witnesses, keys + witnesses + op.primals)
         self.shapes: list[Shape] = [operand.shape for operand in operands]
         self.axes = Axes(op, self.shapes[self.primals])
@@ -85,6 +94,17 @@ class Partition(NamedTuple):
         return tuple(
             axis for axis, size in self.mesh.shape.items() if size > 1 and axis not in taken
         )
+
+    def turns(self) -> list[int]:
+        """For each device along `used + spare`, its shard's place in its process, or else -1."""
+        axes, replicas = self.used + self.spare, _count(self.mesh, self.spare)
+        if not self.splits:
+            return [0] + [-1] * (replicas - 1)
+        names = self.mesh.axis_names
+        order = [names.index(axis) for axis in (*axes, *(a for a in names if a not in axes))]
+        places: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        devices = enumerate(self.mesh.devices.transpose(order).flat)
+        return [-1 if n % replicas else next(places[d.process_index]) for n, d in devices]
 
     def sharding(self, factors: Factors) -> Any:
         return jax.NamedSharding(self.mesh, jax.P(*(self.splits.get(f or "") for f in factors)))
