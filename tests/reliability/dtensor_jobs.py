@@ -1,5 +1,6 @@
 """Wrapped calls on DTensors, against one process. Each rank of torch_jobs.py runs these."""
 
+import autograd.numpy as anp
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,7 +94,9 @@ def on_a_line():
         edits,
         other_results,
         draws,
+        constant_shard,
         nested_weights,
+        captured_weights,
         tensor_parallel,
         refusals,
     ):
@@ -156,6 +159,16 @@ def draws(mesh):
         noisy(x)
 
 
+def constant_shard(mesh):
+    """A rank whose result has no derivative must not leave the other waiting for its gradient."""
+
+    @cg.wrap("torch", "autograd", sharding=RULE)
+    def layer(x, w):
+        return anp.sin(x @ w) if len(x) else np.zeros((0, 3), np.float32)
+
+    compare(layer, mesh, [ROWS], [WHOLE], [ROWS], rows=1)
+
+
 def nested_weights(mesh):
     torch.manual_seed(0)
     linear, single = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
@@ -170,6 +183,15 @@ def nested_weights(mesh):
     outer(w=w, x=x).full_tensor().backward(wave(5, 3))
     single(native(wave(5, 4), w)).backward(wave(5, 3))
     assert_close(*([weight.grad for weight in each.parameters()] for each in (linear, single)))
+
+
+def captured_weights(mesh):
+    """Weights in a tuple cannot be passed on, so nothing would sum their gradient."""
+    weights = (torch.nn.Parameter(wave(4, 3)),)
+    inner = cg.wrap("drjit", "torch")(lambda x: x @ weights[0])
+    outer = cg.wrap("torch", "drjit", sharding="batch i -> batch j")(lambda x: inner(x))
+    with pytest.raises(NotImplementedError, match="closes over trainable weights.*one shard"):
+        outer(placed(wave(4, 4), mesh, [ROWS]))
 
 
 class Block(torch.nn.Module):

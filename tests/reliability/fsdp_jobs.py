@@ -5,6 +5,7 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from dtensor_jobs import ROWS, body, gathering, native, placed, wave, whole
 from flax import nnx
@@ -77,7 +78,7 @@ def run():
         net.load_state_dict(net.state_dict())
         net.unshard()
         assert_close(net.write_back().weight[...], single.weight)
-    for job in memory, mixed_precision, draws, state:
+    for job in memory, mixed_precision, draws, state, ungathered:
         job()
 
 
@@ -114,6 +115,14 @@ def draws():
     expected = np.random.RandomState(0).rand(2, 3, 3)
     assert_close(whole(model[0].weight.grad), wave(3, 3).numpy() * expected[0])
     assert (np.random.rand(3, 3) == expected[1]).all()
+
+
+def ungathered():
+    """Outside its unit's forward pass a weight is a DTensor, and a batch would pass for shared."""
+    model = sharded(Layer(gathering))
+    assert_close(whole(model.forward(wave(4, 3))), native(wave(4, 3), wave(3, 3)))
+    with pytest.raises(RuntimeError, match=r"args\[0\] differs.*fully_shard has not gathered"):
+        model.forward(wave(4, 3) + torch.distributed.get_rank())
 
 
 class Counting(Dense):

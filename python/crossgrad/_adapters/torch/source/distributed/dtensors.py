@@ -12,7 +12,7 @@ from ....._core import Op
 from ....._protocol import Array
 from ....._runtime.sharding import Axes, Factors, sizes_of
 from .. import transforms
-from . import layouts, replicas
+from . import fsdp, layouts, replicas
 
 
 def bind(
@@ -20,6 +20,9 @@ def bind(
 ) -> Sequence[Array]:
     mesh, shapes = _mesh(op, arrays), [array.shape for array in arrays]
     axes = Axes(op, shapes)
+    if fsdp.has_sharded_weight([x for x in arrays if isinstance(x, DTensor)]):
+        others = {n: x for n, x in enumerate(arrays) if not isinstance(x, DTensor)}
+        replicas.require_same_arguments(op, others, mesh.get_all_groups())
     split = [_factor(dim, arrays, axes.inputs) for dim in range(mesh.ndim)]
     shards = [_shard(op, n, x, mesh, axes.inputs[n], split) for n, x in enumerate(arrays)]
     repeated = [dim for dim, name in enumerate(split) if name is None and mesh.size(dim) > 1]
@@ -35,7 +38,10 @@ def bind(
     for result, factors in zip(results, found):
         shape = [sizes[name] if name else size for name, size in zip(factors, result.shape)]
         layout = _layout(mesh, shape, factors, split)
-        wholes.append(layouts.whole(result, layout, None if op.copies else read))
+        # Every rank must join the backward pass, though its own shard may be a constant.
+        is_inexact = result.is_floating_point() or result.is_complex()
+        anchors = shards if any(split) and is_inexact and not result.requires_grad else ()
+        wholes.append(layouts.whole(result, layout, None if op.copies else read, anchors))
     return wholes
 
 

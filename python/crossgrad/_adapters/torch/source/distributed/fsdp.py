@@ -67,9 +67,7 @@ vars(rank)["_dynamo_marked_constant"] = True
 
 def about_to_be_freed(arrays: Sequence[Array]) -> list[int]:
     """The places of those whose memory FSDP frees at the end of a forward pass."""
-    unit = getattr(sys.modules.get(_MODULE), "FSDPModule", None)
-    # `fully_shard` gives each module a class of its own.
-    if unit is None or not unit.__subclasses__():
+    if not _is_in_use():
         return []
     with contextlib.suppress(AttributeError):
         if private.module_states is not None:
@@ -81,12 +79,34 @@ def about_to_be_freed(arrays: Sequence[Array]) -> list[int]:
     return [n for n, array in enumerate(arrays) if isinstance(array, torch.nn.Parameter)]
 
 
+def has_sharded_weight(dtensors: Sequence[Array]) -> bool:
+    """Whether one is a weight that FSDP has not gathered, or a view of it."""
+    if not _is_in_use():
+        return False
+    bases = [x if x._base is None else x._base for x in dtensors]
+    with contextlib.suppress(AttributeError):
+        if private.module_states is not None:
+            weights = {id(x.sharded_param) for g in _groups(_states()) for x in g.fsdp_params}
+            return not weights.isdisjoint(map(id, bases))
+    return any(isinstance(x, torch.nn.Parameter) for x in bases)
+
+
+def _is_in_use() -> bool:
+    unit = getattr(sys.modules.get(_MODULE), "FSDPModule", None)
+    # `fully_shard` gives each module a class of its own.
+    return unit is not None and bool(unit.__subclasses__())
+
+
 def _running() -> list[Any]:
     """The states of the units that are in their forward pass."""
+    return [x for x in _states() if x._training_state.name == "FORWARD"]
+
+
+def _states() -> list[Any]:
     if _MODULE not in sys.modules or private.module_states is None:
         return []
     states = (reference() for reference in list(private.module_states.values()))
-    return [x for x in states if hasattr(x, "_state_ctx") and x._training_state.name == "FORWARD"]
+    return [x for x in states if hasattr(x, "_state_ctx")]
 
 
 def _groups(states: Iterable[Any]) -> Iterator[Any]:

@@ -32,9 +32,14 @@ def local(whole: Array, layout: Layout) -> Array:
     return _Local.apply(whole, layout)
 
 
-def whole(shard: Array, layout: Layout, read: Sequence[Array] | None) -> Array:
-    """Unless `read` is `None`, the backward pass raises after an edit to those or to the result."""
-    return _Whole.apply(shard, layout, layout.values, read)
+def whole(
+    shard: Array, layout: Layout, read: Sequence[Array] | None, anchors: Sequence[Array] = ()
+) -> Array:
+    """Unless `read` is `None`, the backward pass raises after an edit to those or to the result.
+
+    That pass goes on to the `anchors`, even if `shard` does not depend on them.
+    """
+    return _Whole.apply(shard, layout, layout.values, read, *anchors)
 
 
 class _Local(torch.autograd.Function):
@@ -42,7 +47,8 @@ class _Local(torch.autograd.Function):
     def forward(ctx: Any, whole: Array, layout: Layout) -> Array:
         ctx.layout = layout
         ctx.placements = [Replicate() if p.is_partial() else p for p in whole.placements]
-        ctx.set_materialize_grads(False)
+        # A shard may lack a gradient that others have, and those would wait for it.
+        ctx.set_materialize_grads(not all(p.is_replicate() for p in layout.gradients))
         return whole.detach().redistribute(layout.mesh, layout.values).to_local().detach()
 
     @staticmethod
@@ -60,6 +66,7 @@ class _Whole(torch.autograd.Function):
         layout: Layout,
         placements: Sequence[Placement],
         read: Sequence[Array] | None,
+        *anchors: Array,
     ) -> Array:
         ctx.layout, shape = layout, torch.Size(layout.shape)
         stride = tuple(math.prod(max(n, 1) for n in shape[k + 1 :]) for k in range(len(shape)))
@@ -77,4 +84,4 @@ class _Whole(torch.autograd.Function):
     def backward(ctx: Any, whole: Array | None) -> tuple[Array | None, ...]:
         _ = ctx.saved_tensors
         shard = None if whole is None else _Local.apply(whole, ctx.layout.transposed())
-        return shard, None, None, None
+        return shard, *[None] * (len(ctx.needs_input_grad) - 1)

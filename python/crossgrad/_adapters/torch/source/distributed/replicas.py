@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,18 +34,33 @@ def _may_be_key(array: Array) -> bool:
 
 
 def require_agreement(op: Op, results: Sequence[Array], groups: Sequence[Any]) -> None:
-    if not results:
-        return
-    sums = torch.stack([_checksum(y.detach()).to(results[0].device) for y in results])
+    if (n := _first_to_differ(results, groups)) is not None:
+        raise RuntimeError(
+            f"{op.name}: {op.result_paths()[n]} is replicated, but differs between the ranks, as "
+            "it does if they draw different random numbers. Give them the same seed or key, or "
+            "pass to_local() of each DTensor."
+        )
+
+
+def require_same_arguments(op: Op, plain: Mapping[int, Array], groups: Sequence[Any]) -> None:
+    """Plain tensors count as replicated, but under FSDP each rank has a batch of its own."""
+    if (n := _first_to_differ([*plain.values()], groups)) is not None:
+        raise RuntimeError(
+            f"{op.name}: {op.paths()[[*plain][n]]} differs between the ranks, and meets a weight "
+            "that fully_shard has not gathered. Make the call in the forward pass of the weight's "
+            "unit, or in a method given to register_fsdp_forward_method. Shard a model from "
+            "wrap_module as a whole, and not by its parts."
+        )
+
+
+def _first_to_differ(arrays: Sequence[Array], groups: Sequence[Any]) -> int | None:
+    if not arrays:
+        return None
+    sums = torch.stack([_checksum(x.detach()).to(arrays[0].device) for x in arrays])
     for group in groups:
         torch.distributed.all_reduce(sums, torch.distributed.ReduceOp.MAX, group)
-    for path, (highest, minus_lowest, norm) in zip(op.result_paths(), sums.tolist()):
-        if highest + minus_lowest > _TOLERANCE * norm:
-            raise RuntimeError(
-                f"{op.name}: {path} is replicated, but differs between the ranks, as it does if "
-                "they draw different random numbers. Give them the same seed or key, or pass "
-                "to_local() of each DTensor."
-            )
+    differs = [high + minus_low > _TOLERANCE * norm for high, minus_low, norm in sums.tolist()]
+    return differs.index(True) if True in differs else None
 
 
 def _checksum(result: Array) -> Array:
