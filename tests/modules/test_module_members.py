@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 import torch
 from flax import nnx
+from torch.nn.utils import prune
 
 import crossgrad as cg
 
@@ -425,3 +426,22 @@ def test_an_equinox_model_with_state_in_bfloat16():
     expected = low_model(jnp.array(X[0], "bfloat16"), low_state)[0]
     found = cg.wrap_module((model, state), "torch").bfloat16()(torch.tensor(X[0]).bfloat16())
     np.testing.assert_allclose(found.detach().float(), expected.astype("float32"), rtol=2e-2)
+
+
+def test_a_change_to_a_part_that_the_model_would_ignore_is_reported():
+    net = cg.wrap_module(NnxCoder(), "torch")
+    with pytest.raises(AttributeError, match="blocks cannot be replaced"):
+        net.blocks = torch.nn.Identity()
+    with pytest.warns(UserWarning, match="only when you call the part itself"):
+        net.blocks[0].register_forward_hook(lambda *_: torch.zeros(()))
+    assert net.blocks[0](torch.tensor(X)) == 0
+
+
+def test_a_pruned_part_follows_its_weight():
+    net, mask = cg.wrap_module(NnxCoder(), "torch"), torch.tensor(A > 0)
+    part = prune.custom_from_mask(net.blocks[0], "kernel", mask)
+    for scale in 1, 2:
+        part.kernel_orig.data = torch.tensor(scale * A)
+        out = net.encode(torch.tensor(X))
+        out.sum().backward()
+        np.testing.assert_allclose(out.detach(), np.sin(X @ (scale * A * (A > 0))), atol=1e-5)

@@ -15,7 +15,7 @@ from ...._runtime.forms import Composite
 from ...._runtime.members import path_of
 from ..source import checkpointing, transforms
 from . import seeds
-from .parts import Facade, Part
+from .parts import WEIGHT_HOOKS, Facade, Part
 
 
 class WrappedModule(Facade):
@@ -179,6 +179,9 @@ class WrappedModule(Facade):
             owner = self._at(path)
             table = owner._buffers if is_state else owner._parameters
             # Pruning and parametrizations turn a parameter into a computed attribute.
+            for hook in () if leaf in table else owner._forward_pre_hooks.values():
+                if isinstance(hook, WEIGHT_HOOKS):
+                    hook(owner, ())
             weights[name] = table[leaf] if leaf in table else getattr(owner, leaf)
         return weights
 

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 
 from .... import _stored
 from ...._protocol.models import Path
 from ...._runtime import members
+
+WEIGHT_HOOKS = (BasePruningMethod, WeightNorm)
+"""Hooks that only compute a weight, and so can run without a call of their part."""
+
+
+def _with_warning(register: Callable[..., Any]) -> Callable[..., Any]:
+    # An error would break the tools that hook every submodule to print a summary.
+    def method(self: Part, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(hook, WEIGHT_HOOKS):
+            warnings.warn(
+                f"{members.label(self._whole()._bridge.name, self._path)}: a hook on this part "
+                "runs only when you call the part itself, and not when the model does. Hook the "
+                "whole model, or change the original and wrap that again.",
+                stacklevel=2,
+            )
+        return register(self, hook, *args, **kwargs)
+
+    return method
 
 
 class Facade(torch.nn.Module):
@@ -27,6 +48,16 @@ class Facade(torch.nn.Module):
             if name.startswith("_"):
                 raise
         return self._member(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get("_modules", {}).get(name), Part) and not isinstance(
+            value, Part
+        ):
+            raise AttributeError(
+                f"{members.label(self._whole()._bridge.name, (*self._path, name))} cannot be "
+                "replaced here. Replace it in the original model, and wrap that again."
+            )
+        super().__setattr__(name, value)
 
     def __getitem__(self, key: Any) -> Any:
         return self._member(members.item(key))
@@ -46,6 +77,11 @@ class Facade(torch.nn.Module):
 
 class Part(Facade):
     """It holds its own weights, but runs as a part of the whole, which may share some of them."""
+
+    register_forward_hook = _with_warning(Facade.register_forward_hook)
+    register_forward_pre_hook = _with_warning(Facade.register_forward_pre_hook)
+    register_full_backward_hook = _with_warning(Facade.register_full_backward_hook)
+    register_full_backward_pre_hook = _with_warning(Facade.register_full_backward_pre_hook)
 
     def __init__(self, whole: torch.nn.Module, path: Path) -> None:
         super().__init__()
