@@ -99,7 +99,7 @@ class JaxArrays(Arrays):
 
     def _gathered(self, array: Array) -> Array:
         # Across processes, one that gathered alone would wait for the others.
-        if _is_concrete(type(array)) and not array.is_fully_replicated:
+        if _is_concrete(array.__class__) and not array.is_fully_replicated:
             mesh = getattr(array.sharding, "mesh", None)
             if mesh is not None and array.is_fully_addressable:
                 return jax.device_put(array, jax.NamedSharding(mesh, jax.P()))
