@@ -136,3 +136,18 @@ def test_a_new_wrapper_or_cleared_caches_see_a_changed_closure():
     assert cg.wrap("torch", "jax")(body)(x).tolist() == [5.0, -15.0]
     jax.clear_caches()
     assert torch.autograd.grad(wrapped(x), x, x.detach())[0].tolist() == [5.0, -15.0]
+
+
+@pytest.mark.parametrize("compile", [jax.jit, lambda body: body], ids=["jitted", "plain"])
+def test_a_transpose_gives_jax_one_input_to_look_up(monkeypatch, compile):
+    """Its time would otherwise grow with the square of the number of leaves."""
+    counts, transpose = [], jax.linear_transpose
+    spy = lambda fn, *inputs: counts.append(len(inputs)) or transpose(fn, *inputs)
+    monkeypatch.setattr(jax, "linear_transpose", spy)
+    wrapped = cg.wrap("torch", "jax")(compile(lambda a, b, c: (b, 3 * a[::-1], jnp.ones(2))))
+    leaves, seed = [torch.ones(2, requires_grad=True) for _ in range(3)], torch.tensor([1.0, 2.0])
+    outputs = wrapped(*leaves)
+    gradients = torch.autograd.grad(outputs[:2], leaves, [seed, seed], retain_graph=True)
+    assert [gradient.tolist() for gradient in gradients] == [[6, 3], [1, 2], [0, 0]]
+    assert not torch.stack(torch.autograd.grad(outputs[2], leaves, seed)).any()
+    assert counts == [1, 1]

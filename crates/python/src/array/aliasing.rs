@@ -10,6 +10,26 @@ pub fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
     left.start.max(right.start) < left.end.min(right.end)
 }
 
+/// Tells of many addresses whether one of many spans holds them.
+pub struct Spans(Vec<Range<usize>>);
+
+impl Spans {
+    pub fn of(spans: impl Iterator<Item = Range<usize>>) -> Self {
+        let mut spans: Vec<_> = spans.collect();
+        spans.sort_unstable_by_key(|span| span.start);
+        // Each then reaches as far as any before it.
+        for i in 1..spans.len() {
+            spans[i].end = spans[i].end.max(spans[i - 1].end);
+        }
+        Self(spans)
+    }
+
+    pub fn hold(&self, address: usize) -> bool {
+        let earlier = &self.0[..self.0.partition_point(|span| span.start <= address)];
+        earlier.last().is_some_and(|span| address < span.end)
+    }
+}
+
 /// Marks each result that overlaps one of `others`, or a result that stays unmarked.
 pub fn mark_overlaps<'a>(
     results: impl Iterator<Item = &'a mut Outbound>,
@@ -61,6 +81,13 @@ mod tests {
     #[test]
     fn one_of_several_overlapping_results_may_be_shared() {
         assert_eq!(marks(&[0..8, 4..12, 10..14, 14..20], &[]), [false, true, true, false]);
+    }
+
+    #[test]
+    fn spans_hold_what_any_one_of_them_does() {
+        let spans = [20..24, 6..8, 4..16, 10..10, 30..30];
+        let sorted = Spans::of(spans.iter().cloned());
+        assert!((0..40).all(|at| sorted.hold(at) == spans.iter().any(|span| span.contains(&at))));
     }
 
     #[test]

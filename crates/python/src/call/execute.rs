@@ -1,5 +1,6 @@
 //! Runs a call's body in the target, and records the run.
 
+use std::cell::LazyCell;
 use std::sync::atomic::AtomicBool;
 
 use crossgrad_adapter::cuda::policy::placement;
@@ -7,6 +8,7 @@ use crossgrad_adapter::{CopyPolicy, CopyReason, Device, Spec, host, lock};
 use crossgrad_tape::{Mask, Recipe};
 use pyo3::prelude::*;
 
+use crate::array::aliasing::Spans;
 use crate::array::batches::row_specs;
 use crate::array::outbound::Outbound;
 use crate::call::body::Body;
@@ -142,12 +144,13 @@ impl Call {
         };
         expect_count("differentiable flags", differentiable.len(), outputs.len())?;
 
+        let given = LazyCell::new(|| Spans::of(input_ports.iter().map(|port| port.span.clone())));
         let export_output = |(i, output): (usize, &Object<'_>)| {
             // Asked before the export, which itself refers to the memory.
             let hazard = call.hazard_of(body.get(), output, differentiable[i])?;
             let mut data = export(output, reader, &|| call.output_label(py, i))?;
             differentiable[i] &= data.tensor.dtype().is_inexact();
-            if hazard.is_some() && !input_ports.iter().any(|port| port.holds(&data.tensor)) {
+            if hazard.is_some() && !given.hold(data.tensor.address()) {
                 data.fragile = hazard;
             }
             Ok(data)

@@ -32,10 +32,6 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn holds(&self, tensor: &Tensor) -> bool {
-        self.span.contains(&tensor.address())
-    }
-
     pub fn new(tensor: &Tensor, source_device: Device, target_device: Device) -> Self {
         Self { spec: tensor.spec().clone(), source_device, target_device, span: tensor.span() }
     }

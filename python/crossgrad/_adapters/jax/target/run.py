@@ -15,6 +15,7 @@ from ...._runtime.second_runs import Sandbox, check_rerun
 from ...._runtime.tickets import Ticket
 from .. import private
 from ..arrays import adjoint, is_inexact
+from .transposing import transpose
 
 
 def linearize(fn: FlatFunction, inputs: Sequence[Array], active: Mask) -> tuple[list[Array], Any]:
@@ -44,7 +45,7 @@ class Linear:
         def seeded(*tangents: Array) -> list[Array]:
             return [t for t, c in zip(slope(*tangents), seeds, strict=True) if c is not None]
 
-        transposed = jax.linear_transpose(seeded, *(x for x in self.inputs if x is not None))
+        transposed = transpose(seeded, [x for x in self.inputs if x is not None])
         gradients = transposed([adjoint(c) for c in seeds if c is not None])
         return _spread([adjoint(gradient) for gradient in gradients], self.inputs)
 
@@ -60,8 +61,8 @@ class Linear:
                 raise
         # Its rule is linear in the cotangent, so the rule's own transpose is the JVP.
         zeros = _dense([None] * len(self.outputs), self.outputs)
-        _, transposed = jax.vjp(jax.linear_transpose(slope, *dense), zeros)
-        return _spread(transposed(tuple(dense))[0], self.outputs)
+        _, transposed = jax.vjp(transpose(slope, dense), zeros)
+        return _spread(transposed(dense)[0], self.outputs)
 
 
 def _reject_custom_vjp(jaxpr: Any) -> None:
