@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ from .site import CallSite
 _ALIGNMENT = 16
 # A CUDA graph would replay the kernels without running the body.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
+_LIBRARY = torch.library.Library("crossgrad", "FRAGMENT")
 # The key's storage carries it from one operator to the other.
 _WATCH = "_crossgrad_watch"
 _WHY_COPIED = "fully_shard frees it, and a compiled call keeps it for the backward pass"
@@ -63,14 +64,19 @@ def describe(name: str, recipe: Recipe, results: Sequence[Type]) -> tuple[str, l
     return repr(operation), [size for result in results for size in result.shape]
 
 
-@torch.library.custom_op(
-    "crossgrad::call",
-    mutates_args=(),
-    schema="(str token, bool collect, Tensor[] tensors, SymInt[] integers, Tensor[] floats, "
-    "str text, SymInt[] sizes) -> Tensor[]",
-    tags=_TAGS,
-)
-def call(
+def _define(name: str, schema: str, kernel: Callable[..., list[Array]]) -> Any:
+    """An operator that autograd passes by. `staging` binds it only where nothing is recorded."""
+    operator = torch.library.custom_op(
+        f"crossgrad::{name}", kernel, mutates_args=(), schema=schema, tags=_TAGS
+    )
+    # These keys come before `custom_op`'s, whose layers of Python take as long as a small body.
+    for device in "CPU", "CUDA":
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, f"Autograd{device}")
+        _LIBRARY.impl(name, private.hidden_from_dynamo(kernel), device)
+    return operator
+
+
+def _call(
     token: str,
     collect: bool,
     tensors: list[Array],
@@ -115,13 +121,7 @@ def call(
         return [*_fresh(outputs, expected, inputs), key]
 
 
-@torch.library.custom_op(
-    "crossgrad::derivative",
-    mutates_args=(),
-    schema="(Tensor key, Tensor[] kept, Tensor[] seeds, str text, SymInt[] sizes) -> Tensor[]",
-    tags=_TAGS,
-)
-def derivative(
+def _derivative(
     key: Array, kept: list[Array], seeds: list[Array], text: str, sizes: list[int]
 ) -> list[Array]:
     """The target may read what is `kept`. Results that the derivative does not give are zeros."""
@@ -141,6 +141,19 @@ def derivative(
     return [*results, *map(_zeros, expected[len(results) :])]
 
 
+call = _define(
+    "call",
+    "(str token, bool collect, Tensor[] tensors, SymInt[] integers, Tensor[] floats, "
+    "str text, SymInt[] sizes) -> Tensor[]",
+    _call,
+)
+derivative = _define(
+    "derivative",
+    "(Tensor key, Tensor[] kept, Tensor[] seeds, str text, SymInt[] sizes) -> Tensor[]",
+    _derivative,
+)
+
+
 @derivative.register_fake
 def _fake_results(*arguments: Any) -> list[Array]:
     *_, text, sizes = arguments
@@ -148,14 +161,6 @@ def _fake_results(*arguments: Any) -> list[Array]:
 
 
 call.register_fake(lambda *arguments: [*_fake_results(*arguments), _zeros(_KEY)])
-
-
-@derivative.register_autograd
-def _(*_: object) -> None:
-    raise NotImplementedError(
-        "crossgrad: a compiled graph's backward pass has no second derivative of a wrapped call. "
-        "Take it with torch.func, or without torch.compile."
-    )
 
 
 # As an effect, the call is never dropped, merged, reordered or recomputed.

@@ -82,8 +82,27 @@ def _derivative(
     found = ([meanings[code] for code in result.shape] for result in specs)
     types = [Type(shape, *kind) for *shape, kind in found]
     operation = operators.describe(site.name, recipe, [*types, *zeros])
-    results: list[Array] = operators.derivative(key, kept, [*arrays[recipe.primals :]], *operation)
-    return results
+    arguments = operation, len(kept), key, *kept, *arrays[recipe.primals :]
+    return list((_LastOrder.apply if torch.is_grad_enabled() else _LastOrder.forward)(*arguments))
+
+
+class _LastOrder(torch.autograd.Function):
+    """A derivative that plain autograd cannot take further."""
+
+    @staticmethod
+    def forward(operation: Any, kept: int, key: Array, *tensors: Array) -> tuple[Array, ...]:
+        return tuple(operators.derivative(key, [*tensors[:kept]], [*tensors[kept:]], *operation))
+
+    @staticmethod
+    def setup_context(*_: object) -> None:
+        pass
+
+    @staticmethod
+    def backward(*_: object) -> None:
+        raise NotImplementedError(
+            "crossgrad: a compiled graph's backward pass has no second derivative of a wrapped "
+            "call. Take it with torch.func, or without torch.compile."
+        )
 
 
 class _FirstOrder(torch.autograd.Function):
