@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import crossgrad as cg
 from crossgrad._adapters.torch import private
-from support import assert_close, assert_same, held, ramp
+from support import PUBLIC_ONLY, assert_close, assert_same, held, ramp
 
 pytestmark = pytest.mark.usefixtures("x64", "quick_collections")
 to_jax = cg.wrap("torch", "jax")
@@ -192,7 +192,7 @@ def test_weights_that_a_nested_body_closes_over_under_vmap(holder):
     weights = holder([torch.nn.Parameter(torch.tensor(2.0))])
     inner = cg.wrap("drjit", "torch")(lambda x: x * weights[0])
     batched, x = torch.vmap(cg.wrap("torch", "drjit")(lambda x: inner(x * x))), torch.ones(2, 3)
-    if holder is tuple:
+    if holder is tuple and PUBLIC_ONLY:
         with pytest.raises(NotImplementedError, match="weights that the body closes over"):
             batched(x)
         x.requires_grad_()

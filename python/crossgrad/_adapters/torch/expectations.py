@@ -117,6 +117,20 @@ def describes_transforms(functorch: Any) -> bool:
         )
 
 
+def suspends_batches(as_batch: Any, unwrap: Any, wrap: Any, pop: Any, push: Any) -> bool:
+    x, stack = _ones(), torch._C._functorch.get_interpreter_stack
+    with _mapping() as level:
+        whole, axis = unwrap(wrap(x, 0, level), level)
+        suspended = pop()
+        try:
+            is_outside = not stack()
+        finally:
+            push(suspended)
+        (top,) = stack()
+        is_back = top.level() == level and as_batch(top).batchSize() == len(x)
+        return is_outside and is_back and whole is x and axis == 0 and unwrap(x, level)[1] is None
+
+
 def leaves_transforms(outside: Callable[[], Any]) -> bool:
     with _mapping(), outside():
         return not torch._C._functorch.get_interpreter_stack()

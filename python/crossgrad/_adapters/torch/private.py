@@ -24,6 +24,12 @@ set_grad_enabled = probe("torch._C", "_set_grad_enabled", expect.sets_grad_mode)
 any_autocast = probe("torch._C", "_is_any_autocast_enabled", expect.sees_autocast)
 transforms_active = probe("torch._C", "_are_functorch_transforms_active", expect.sees_transforms)
 functorch = probe("torch._C", "_functorch", expect.describes_transforms)
+as_batch, unwrap_batched, wrap_batched, pop_transform, push_transform = together(
+    "torch._C._functorch",
+    "CVmapInterpreterPtr _unwrap_batched _add_batch_dim pop_dynamic_layer_stack "
+    "push_dynamic_layer_stack",
+    expect.suspends_batches,
+)
 storage_users = probe("torch._C", "_storage_Use_Count", expect.counts_storage_users)
 forward_ad = probe("torch.autograd", "forward_ad", expect.counts_dual_levels)
 copy_each = probe("torch", "_foreach_copy_", expect.copies_each)

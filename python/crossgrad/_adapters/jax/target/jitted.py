@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from ...._core import Body
-from ...._protocol import Array, Derivatives, Mask
+from ...._protocol import Array, Derivatives, FlatFunction, Mask
 from ...._runtime.reach import Versions
 from .. import private
+from .ahead import Ahead, may_pay
 from .floats import Floats
 from .inline import inline
 from .run import JaxRun, Linear, linearize
@@ -42,8 +43,9 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
     """One run of a jitted body, or `None` if it must be run the slow way."""
     plan = body.plan
     if "programs" not in plan:
-        is_jitted = _is_known_jit(body.function) or _is_model(body)
-        plan["programs"] = {} if is_jitted and not body.levels else None
+        # A model may change its state, which each row of a batch must see.
+        is_jitted = not body.levels if _is_model(body) else _is_known_jit(body.function)
+        plan["programs"] = {} if is_jitted else None
     programs = plan["programs"]
     if programs is None:
         return None
@@ -69,7 +71,7 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
     outer, _running.body = _running.body, body
     try:
         outputs, residuals, found = program.forward(*leaves)
-    except _ChangesArgumentsError:
+    except _SlowWayError:
         program.is_usable = False
         return None
     except Exception as error:
@@ -80,6 +82,8 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
         return None
     finally:
         _running.body = outer
+    if program.is_new:
+        program.settle(body, outputs, residuals)
     body.result = found.result
     residuals += [leaves[place] for place in found.reused]
     return _CompiledRun(body, inputs, outputs, found, residuals, None)
@@ -91,8 +95,8 @@ def _is_known_jit(function: object) -> bool:
     return private.is_jit(function)
 
 
-class _ChangesArgumentsError(Exception):
-    """The body updates an argument, as `nnx.jit` lets it. A trace sees only a copy of that."""
+class _SlowWayError(Exception):
+    """The body cannot be vectorised, or updates an argument, of which a trace sees only a copy."""
 
 
 def _is_model(body: Body) -> bool:
@@ -148,6 +152,7 @@ class _Program:
 
     def __init__(self, body: Body, inputs: list[Array], active: Mask) -> None:
         self.active = active
+        self.is_new = True
         self.tree: Any = None
         self.places = list(range(len(inputs)))
         static: set[int] = set()
@@ -159,10 +164,18 @@ class _Program:
         # An input may hide in a container that JAX does not know.
         self.is_usable = -1 not in self.places
         if self.is_usable and not body.is_plain:
-            static = _static_leaves(body, self.tree, leaves, roles)
+            static = _static_leaves(body, self.tree, _one_row(body, leaves, roles), roles)
         self.forward: Any = jax.jit(self._trace, static_argnums=sorted(static))
+        self._static: set[int] | None = static
         if static and _is_model(body) and float in roles:
-            self.forward = self._with_floats(static, Floats(leaves))
+            self.forward, self._static = self._with_floats(static, Floats(leaves)), None
+
+    def settle(self, body: Body, outputs: list[Array], residuals: list[Array]) -> None:
+        """Chooses, after the first run, whether later ones may take the gradient at once."""
+        self.is_new = False
+        static, self._static = self._static, None
+        if static is not None and not body.ordered and may_pay(outputs, residuals):
+            self.forward = Ahead(self.forward, self._trace, static)
 
     def _with_floats(self, static: set[int], floats: Floats) -> Any:
         @functools.cache
@@ -179,23 +192,46 @@ class _Program:
 
         def flat(*inputs: Array) -> list[Array]:
             if self.tree is None:
-                return body(*inputs)
+                return body.invoke(*body.arguments([*inputs])) if body.levels else body(*inputs)
             merged = list(leaves)
             for place, array in zip(self.places, inputs, strict=True):
                 merged[place] = array
             arguments = self.tree.unflatten(merged)
             outputs = body.invoke(*arguments)
             if not _is_model(body) and [*map(id, jax.tree.leaves(arguments))] != [*map(id, merged)]:
-                raise _ChangesArgumentsError
+                raise _SlowWayError
             return outputs
 
         inputs = [leaves[place] for place in self.places]
+        whole = _over_rows(flat, body.levels) if body.levels else flat
         if any(self.active):
-            outputs, slope = linearize(frugal(flat, inputs, self.active), inputs, self.active)
+            outputs, slope = linearize(frugal(whole, inputs, self.active), inputs, self.active)
         else:
-            outputs, slope = flat(*inputs), None
+            outputs, slope = whole(*inputs), None
         found = _Pass(body, Linear(inputs, outputs, self.active), slope, leaves)
         return inline(outputs), found.take_residuals(), found
+
+
+def _over_rows(fn: FlatFunction, levels: Sequence[Mask]) -> FlatFunction:
+    for mapped in reversed(levels):
+        fn = jax.vmap(fn, tuple(0 if flag else None for flag in mapped))
+
+    def vectorized(*inputs: Array) -> list[Array]:
+        try:
+            return fn(*inputs)
+        except Exception as error:  # The loop over the rows raises a fault of the body again.
+            raise _SlowWayError from error
+
+    return vectorized
+
+
+def _one_row(body: Body, leaves: list[Any], roles: list[Any]) -> list[Any]:
+    """The leaves, with the shape that the body sees in place of each batched one."""
+    levels, row = body.levels, list(leaves)
+    for place, (leaf, role) in enumerate(zip(leaves, roles, strict=True)):
+        if isinstance(role, int) and (depth := sum(mapped[role] for mapped in levels)):
+            row[place] = jax.ShapeDtypeStruct(leaf.shape[depth:], leaf.dtype)
+    return row
 
 
 def _static_leaves(body: Body, tree: Any, leaves: list[Any], roles: list[Any]) -> set[int]:

@@ -13,7 +13,7 @@ from ...._core import Node, Op, Recipe
 from ...._protocol import Array, Source
 from ...._protocol.fusion import Inliner
 from .. import private
-from . import checkpointing, distributed, exporting, transforms
+from . import batches, checkpointing, distributed, exporting, transforms
 from .watch import Watch
 
 
@@ -40,6 +40,8 @@ class TorchSource(Source):
                 "torch.compile."
             )
         if is_special and transforms.are_active(arrays):
+            if (found := batches.bind(self.bind, op, arrays)) is not None:
+                return found
             return transforms.bind(transforms.EagerCall(op), Recipe(op.primals), arrays)
         records = torch.is_grad_enabled()
         active = [records and array.requires_grad for array in arrays]
@@ -153,7 +155,7 @@ class _Call(torch.autograd.Function):
         if is_plain:
             gradients = node.vjp(cotangents, wrt)
         else:
-            call, recipe = transforms.EagerCall(op, node), Recipe(count)
+            call, recipe = transforms.EagerCall(op, node), op.recipe
             gradients = transforms.derive(recipe, "vjp", call, saved[:count], cotangents, wrt or ())
         # torch ignores a last `None` where there is no anchor.
         return None, *gradients, None
@@ -166,7 +168,7 @@ class _Call(torch.autograd.Function):
         tracked = (a is not None and a.requires_grad for a in (*primals, *tangents))
         is_batched = any(map(transforms.is_legacy_batched, tangents))
         if is_batched or (torch.is_grad_enabled() and any(tracked)):
-            call, recipe = transforms.EagerCall(op, node), Recipe(op.primals)
+            call, recipe = transforms.EagerCall(op, node), op.recipe
             results = transforms.derive(recipe, "jvp", call, primals, tangents, node.differentiable)
         elif checkpointing.may_have_hooks():
             with checkpointing.unhooked():
