@@ -1,5 +1,7 @@
 """Reverse steps, eager and compiled: small beside the floor, a model beside the target's own."""
 
+import dataclasses
+
 import peers
 from harness import Baseline, Figure, Row, added, require_equal, time_steps
 from kits import NAMES, PAIRS, devices
@@ -21,6 +23,7 @@ TIMES_FASTER = {  # on the CPU, on the GPU
 }
 OVER_FLOOR = 1.5
 OVER_OWN = {"cpu": 1.15, "cuda": 1.05}
+CLOSER_TO_OWN = {("jax.jit", "torch", "cpu"): 1.1}
 STEPS_TO_A_WAIT = 8
 
 COMPILED = [
@@ -77,7 +80,26 @@ def beside_own(settings, steps, peer, goal):
 def model_step(settings, source, target):
     steps, peer = steps_of(Direction(source, target, model, settings.device), source, target)
     goal = OVER_OWN[settings.device] if (source, target) in MODELS_WITH_GOALS else None
-    return beside_own(settings, steps, peer, goal)
+    goal = CLOSER_TO_OWN.get((source, target, settings.device), goal)
+    figures = beside_own(settings, steps, peer, goal)
+    if (source, target, settings.device) in CLOSER_TO_OWN:
+        figures.append(copying_results(settings, steps["own"], goal))
+    return figures
+
+
+def copying_results(settings, own, goal):
+    """The least that a bridge can do under XLA, which owns the buffers that the results go in."""
+    buffers = own.read(own.run())
+
+    def start():
+        results = own.start()
+        for buffer, result in zip(buffers, results, strict=True):
+            buffer[...] = result.numpy(force=True)
+        return results
+
+    times = time_steps(settings, {"own": own, "copying": dataclasses.replace(own, start=start)})
+    baselines = [Baseline("target's own", times["own"], goal)]
+    return Figure("µs", times["copying"], baselines, "no checks")
 
 
 ROWS = [
