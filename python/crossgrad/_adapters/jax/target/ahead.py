@@ -31,10 +31,11 @@ _FOREIGN = ("callback", "crossgrad", "ffi_call", "call_tf")
 
 
 def may_pay(outputs: list[Array], residuals: list[Array]) -> bool:
-    losses = [y for y in outputs if not y.shape and is_inexact(y)]
+    if len(residuals) < _MANY_RESIDUALS:
+        return False
+    losses = (y for y in outputs if not (y.shape or isinstance(y, jax.core.Tracer)))
     # On a GPU, the host would have to wait to read the cotangent.
-    is_on_cpu = all(device.platform == "cpu" for y in losses for device in y.devices())
-    return bool(losses) and is_on_cpu and len(residuals) >= _MANY_RESIDUALS
+    return any(is_inexact(y) and {d.platform for d in y.devices()} == {"cpu"} for y in losses)
 
 
 class _Seed(NamedTuple):
@@ -87,7 +88,7 @@ class Ahead:
         )
 
     def __call__(self, *leaves: Any) -> tuple[list[Array], list[Array], Any]:
-        if (whole := self._whole) is None:
+        if (whole := self._whole) is None or jax.config.jax_disable_jit:
             return self._split(*leaves)
         if (seed := self._habit.guess()) is not None:
             try:

@@ -71,10 +71,14 @@ def run(body: Body, inputs: list[Array], active: Mask) -> JaxRun | None:
     outer, _running.body = _running.body, body
     try:
         outputs, residuals, found = program.forward(*leaves)
-    except _SlowWayError:
+    except _ChangesArgumentsError:
         program.is_usable = False
         return None
     except Exception as error:
+        if body.levels:
+            # Perhaps it cannot be vectorised. The loop over the rows raises a true fault again.
+            program.is_usable = not program.is_new
+            return None
         if not _is_model(body):
             raise
         # It needs values, or has an argument that cannot be static. A true fault is raised again.
@@ -95,8 +99,8 @@ def _is_known_jit(function: object) -> bool:
     return private.is_jit(function)
 
 
-class _SlowWayError(Exception):
-    """The body cannot be vectorised, or updates an argument, of which a trace sees only a copy."""
+class _ChangesArgumentsError(Exception):
+    """The body updates an argument, as `nnx.jit` lets it. A trace sees only a copy of that."""
 
 
 def _is_model(body: Body) -> bool:
@@ -199,11 +203,11 @@ class _Program:
             arguments = self.tree.unflatten(merged)
             outputs = body.invoke(*arguments)
             if not _is_model(body) and [*map(id, jax.tree.leaves(arguments))] != [*map(id, merged)]:
-                raise _SlowWayError
+                raise _ChangesArgumentsError
             return outputs
 
         inputs = [leaves[place] for place in self.places]
-        whole = _over_rows(flat, body.levels) if body.levels else flat
+        whole = _over_rows(flat, body.levels)
         if any(self.active):
             outputs, slope = linearize(frugal(whole, inputs, self.active), inputs, self.active)
         else:
@@ -215,14 +219,7 @@ class _Program:
 def _over_rows(fn: FlatFunction, levels: Sequence[Mask]) -> FlatFunction:
     for mapped in reversed(levels):
         fn = jax.vmap(fn, tuple(0 if flag else None for flag in mapped))
-
-    def vectorized(*inputs: Array) -> list[Array]:
-        try:
-            return fn(*inputs)
-        except Exception as error:  # The loop over the rows raises a fault of the body again.
-            raise _SlowWayError from error
-
-    return vectorized
+    return fn
 
 
 def _one_row(body: Body, leaves: list[Any], roles: list[Any]) -> list[Any]:

@@ -82,8 +82,8 @@ def _derivative(
     found = ([meanings[code] for code in result.shape] for result in specs)
     types = [Type(shape, *kind) for *shape, kind in found]
     operation = operators.describe(site.name, recipe, [*types, *zeros])
-    arguments = operation, len(kept), key, *kept, *arrays[recipe.primals :]
-    return list((_LastOrder.apply if torch.is_grad_enabled() else _LastOrder.forward)(*arguments))
+    bind: Any = _LastOrder.apply if torch.is_grad_enabled() else _LastOrder.forward
+    return list(bind(operation, len(kept), key, *kept, *arrays[recipe.primals :]))
 
 
 class _LastOrder(torch.autograd.Function):
