@@ -25,10 +25,13 @@ def _passes(body):
     """From tensors to tensors. The backward program repeats the body, and so needs no residuals."""
     import jax
 
+    from crossgrad._adapters.jax.target.inline import inline
+
     to_jax, to_torch = _crossings()
-    backward = jax.jit(lambda x, seed: jax.vjp(body, x)[1](seed)[0])
+    forward = jax.jit(lambda x: inline([body(x)])[0])
+    backward = jax.jit(lambda x, seed: inline(jax.vjp(body, x)[1](seed))[0])
     return (
-        lambda x: to_torch(body(to_jax(x))),
+        lambda x: to_torch(forward(to_jax(x))),
         lambda x, seed: to_torch(backward(to_jax(x), to_jax(seed))),
     )
 

@@ -23,9 +23,7 @@ clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0
 
 
 def chain(x):
-    for _ in range(7):
-        x = jnp.sin(x) * (1 + x[::-1] @ x / 32)
-    return x
+    return jnp.sin(x) * x[::-1] + x
 
 
 def loss(x):
@@ -38,6 +36,11 @@ def tracked(values=X):
 
 def gradient_of(body, values, seed=1.0):
     return np.asarray(jax.vjp(body, values)[1](np.float32(seed))[0])
+
+
+@pytest.fixture(autouse=True)
+def any_body_is_large(monkeypatch):
+    monkeypatch.setattr(ahead, "_MANY_RESIDUALS", 1)
 
 
 @pytest.fixture

@@ -15,9 +15,14 @@ ROWS_OF_BATCH = 256
 def figures(settings, steps, label, goal):
     require_equal(steps)
     times = time_steps(settings, steps)
+    plain = Baseline(label, times["", False], goal)
+    unchecked = [
+        Baseline(label, times["no checks", False], goal),
+        Baseline(f"crossgrad, {label}", plain.samples),
+    ]
     return [
-        Figure("µs", times[side, True], [Baseline(label, times[side, False], goal)], side)
-        for side in ("", "no checks")
+        Figure("µs", times["", True], [plain]),
+        Figure("µs", times["no checks", True], unchecked, "no checks"),
     ]
 
 
