@@ -437,6 +437,8 @@ class Op:
 
         A source asks where its caller compiles through XLA or is exporting.
         """
+    def bind(self, arrays: Sequence[Array]) -> list[Array]:
+        """The source's `bind`, by its shortcut if that applies."""
     def adopt_result(self, first: Op) -> None:
         """Takes the result tree of an earlier call, whose run stands in for this one's."""
     def is_served_by(self, node: Node) -> bool:

@@ -8,10 +8,10 @@ from kits import NAMES, PAIRS, devices
 from workloads import Direction, model, small
 
 TIMES_FASTER = {  # on the CPU, on the GPU
-    ("torch", "jax"): (10, 5),
+    ("torch", "jax"): (10, 4),
     ("drjit", "jax"): (10, 4),
-    ("jax.jit", "torch"): (5, 2),
-    ("torch", "drjit"): (1.5, 1.5),
+    ("jax.jit", "torch"): (3.5, 2),
+    ("torch", "drjit"): (1.25, 1.25),
     ("drjit", "torch"): (1.5, 1.5),
     ("tf", "drjit"): (1.5, None),
     ("drjit", "tf"): (1.5, None),

@@ -181,6 +181,13 @@ impl Op {
         self.apply(node, arrays)
     }
 
+    fn bind<'py>(
+        this: &Bound<'py, Self>,
+        #[pyo3(from_py_with = items)] arrays: Vec<Object<'py>>,
+    ) -> PyResult<Vec<Object<'py>>> {
+        this.get().call.get().source.get().source.bind(this, &arrays)
+    }
+
     fn adopt_result(&self, py: Python<'_>, first: &Self) -> PyResult<()> {
         self.call.get().set_result(first.call.get().result_tree(py)?);
         Ok(())

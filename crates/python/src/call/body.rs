@@ -3,6 +3,8 @@
 use crate::reach::walk::Survey;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use crossgrad_adapter::{CopyPolicy, lock};
@@ -29,6 +31,8 @@ pub struct Exposure {
     pub lessons: Mutex<Vec<Arc<Lesson>>>,
     /// Whether no argument may be shared, since a write could be neither seen nor ruled out.
     pub is_blind: Mutex<bool>,
+    /// Whether the user's function was entered at all. A compiled target may have no need to.
+    pub was_entered: AtomicBool,
 }
 
 #[pyclass(module = "crossgrad._core", frozen)]
@@ -137,6 +141,7 @@ impl Body {
     ) -> PyResult<Vec<Object<'py>>> {
         let (py, call) = (args.py(), self.call.get());
         let framework = call.framework();
+        self.exposure.was_entered.store(true, Relaxed);
         let value = self.function().bind(py).call(args, Some(kwargs).filter(|k| !k.is_empty()))?;
         let (tree, mut outputs) = self.flatten_result(value)?;
         for (i, output) in outputs.iter_mut().enumerate() {

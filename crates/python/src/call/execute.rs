@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crossgrad_adapter::cuda::policy::placement;
 use crossgrad_adapter::{CopyPolicy, CopyReason, Device, Spec, host, lock};
@@ -132,7 +133,8 @@ impl Call {
         let exposed = is_exposed.then(|| arrays.clone());
         let outcome = spares.check(&body, call.run_target(&body, arrays, &active, collect));
         let (outputs, linearization) = outcome.map_err(|e| hidden::explain(&body, &survey, e))?;
-        let looks = linearization.is_some() || keeping.as_ref().is_some_and(|k| k.is_suspect(py));
+        let may_stash = linearization.is_some() && body.get().exposure.was_entered.load(Relaxed);
+        let looks = may_stash || keeping.as_ref().is_some_and(|k| k.is_suspect(py));
         let left = if looks { Left::by(&body, &survey)? } else { None };
         let follow = |run| hidden::follow(&body, run, &survey, left.as_ref());
         let stash = linearization.as_ref().map(follow).transpose()?.flatten();

@@ -9,6 +9,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
+use rustc_hash::FxHashSet;
 
 use crate::call::node::Node;
 use crate::framework::shortcut::{Answer, QuickSource};
@@ -105,7 +106,8 @@ impl QuickSource for Source {
             return outputs.into_iter().map(untracked).collect::<PyResult<_>>().map(Some);
         };
         if node.get().aliases_inputs.load(Relaxed) {
-            for output in outputs.iter_mut().filter(|y| arrays.iter().any(|x| x.is(&**y))) {
+            let given: FxHashSet<_> = arrays.iter().map(Bound::as_ptr).collect();
+            for output in outputs.iter_mut().filter(|output| given.contains(&output.as_ptr())) {
                 *output = ask!(output, detach())?;
             }
         }

@@ -42,7 +42,7 @@ class TorchSource(Source):
                 "torch.compile."
             )
         if is_special and transforms.are_active(arrays):
-            if (found := batches.bind(self.bind, op, arrays)) is not None:
+            if (found := batches.bind(op, arrays)) is not None:
                 return found
             return transforms.bind(transforms.EagerCall(op), Recipe(op.primals), arrays)
         records = torch.is_grad_enabled()

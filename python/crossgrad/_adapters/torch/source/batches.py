@@ -5,7 +5,7 @@ torch's own way to the `vmap` rule of an `autograd.Function` takes longer than a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -15,10 +15,8 @@ from .. import private
 from . import transforms
 
 
-def bind(
-    plain: Callable[[Op, list[Array]], Sequence[Array]], op: Op, arrays: list[Array]
-) -> Sequence[Array] | None:
-    """The results, or `None` if the general way is needed. `plain` runs outside the last batch."""
+def bind(op: Op, arrays: list[Array]) -> Sequence[Array] | None:
+    """The results, or `None` if the general way is needed."""
     if (functorch := private.functorch) is None or private.as_batch is None:
         return None
     if transforms.may_have_tangents() or _is_distributed():
@@ -36,9 +34,9 @@ def bind(
     suspended = private.pop_transform()
     try:
         if True not in mapped:
-            return plain(op, arrays)
+            return op.bind(arrays)
         wholes = [array.movedim(axis, 0) if axis else array for array, axis in pairs]
-        results = plain(op.batched(mapped)[0], wholes)
+        results = op.batched(mapped)[0].bind(wholes)
     finally:
         private.push_transform(suspended)
     return [private.wrap_batched(result, 0, level) for result in results]
