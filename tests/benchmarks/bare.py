@@ -68,8 +68,21 @@ def _jax_crossings():
     export = _jax.buffer_to_dlpack_managed_tensor
     if device.platform == "cpu":
         return lambda capsule: load(capsule, device, None), export
+
+    import torch
+
+    # JAX imports only on a stream of its own, which must wait for torch's.
+    stream = device.get_stream_for_external_ready_events()
+    ours, theirs = torch.cuda.current_stream(), torch.cuda.ExternalStream(stream)
+    event = torch.cuda.Event()
+
+    def load_after_torch(capsule):
+        event.record(ours)
+        event.wait(theirs)
+        return load(capsule, device, stream)
+
     # torch's default stream, by DLPack's number for it.
-    return lambda capsule: load(capsule, device, 1), lambda array: export(array, 1)
+    return load_after_torch, lambda array: export(array, 1)
 
 
 def torch_to_jax(body, _):
@@ -143,9 +156,39 @@ def drjit_to_torch(body, _):
     return _drjit_function(forward, backward)
 
 
+def jit_to_torch(body, _):
+    import jax
+    import torch
+    from jax.experimental.buffer_callback import buffer_callback
+
+    from_capsule, kept = torch._C._from_dlpack, []
+    engine = torch.autograd.Variable._execution_engine.run_backward
+
+    def run(_, out, x):
+        x = from_capsule(x.__dlpack__()).requires_grad_()
+        kept[:] = x, body(x)
+        from_capsule(out.__dlpack__()).copy_(kept[1].detach())
+
+    def pull(_, out, seed, *__):
+        seeds = (from_capsule(seed.__dlpack__()),)
+        (gradient,) = engine((kept[1],), seeds, False, False, (kept[0],), True, False)
+        from_capsule(out.__dlpack__()).copy_(gradient)
+
+    def call(callback, *arrays):
+        return buffer_callback(callback, jax.ShapeDtypeStruct(arrays[0].shape, "f"))(*arrays)
+
+    bridge = jax.custom_vjp(lambda x: call(run, x))
+    # The residuals keep the argument's memory alive, and put the passes in order.
+    bridge.defvjp(
+        lambda x: (out := call(run, x), (x, out)), lambda held, seed: (call(pull, seed, *held),)
+    )
+    return bridge
+
+
 BRIDGES = {
     ("torch", "jax"): torch_to_jax,
     ("drjit", "jax"): drjit_to_jax,
     ("torch", "drjit"): torch_to_drjit,
     ("drjit", "torch"): drjit_to_torch,
+    ("jax.jit", "torch"): jit_to_torch,
 }

@@ -1,4 +1,4 @@
-"""The steps of `small` and `leaves` through bridges with no checks, against the same baselines."""
+"""The small steps and `leaves` through bridges with no checks, against the same baselines."""
 
 import bare
 from harness import Baseline, Figure, Row, require_equal, time_steps
@@ -7,8 +7,7 @@ from rows.steps import TIMES_FASTER
 from workloads import Direction, small
 
 
-def steps_of(direction, device):
-    bridge = bare.BRIDGES[direction.source.name, direction.target.name]
+def steps_of(direction, bridge, device):
     steps = {
         "own": direction.own_step(),
         "bare": direction.reverse_step(bridge(direction.body, device)),
@@ -20,7 +19,7 @@ def steps_of(direction, device):
 
 def small_step(settings, *pair):
     direction = Direction(*pair, small, settings.device)
-    steps = steps_of(direction, settings.device)
+    steps = steps_of(direction, bare.BRIDGES[pair], settings.device)
     peer, steps["peer"] = direction.peer()
     del steps["own"]
     times = time_steps(settings, steps)
@@ -36,7 +35,8 @@ def leaves(settings):
     steps = {}
     for count in FEW, MANY:
         direction = Direction("torch", "jax", with_leaves(count), settings.device)
-        steps |= {(side, count): step for side, step in steps_of(direction, "cpu").items()}
+        sides = steps_of(direction, bare.torch_to_jax, "cpu")
+        steps |= {(side, count): step for side, step in sides.items()}
     times = time_steps(settings, steps)
 
     def per_leaf(side):
