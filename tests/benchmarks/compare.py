@@ -29,9 +29,16 @@ def serve(settings, *names):
         print(json.dumps(message), file=channel, flush=True)
 
     def alternate(_, measures):
-        say([label for label in measures if label not in NOT_OURS])
+        # A label is a side, or a tuple that starts with one.
+        parts = {label: label if isinstance(label, tuple) else (label,) for label in measures}
+        ours = {
+            ", ".join(map(str, words)): measures[label]
+            for label, words in parts.items()
+            if words[0] not in NOT_OURS
+        }
+        say([*ours])
         while label := json.loads(input()):
-            say(measures[label]())
+            say(ours[label]())
         return {label: [1.0] * 2 for label in measures}
 
     harness.alternate = alternate
